@@ -1,0 +1,42 @@
+"""Argument checks. Each error names the argument, its value and what is allowed."""
+
+import math
+from collections.abc import Collection
+from numbers import Real
+
+
+def refuse(name: str, value: object, allowed: str) -> ValueError:
+    shown = value if isinstance(value, Real) else repr(value)
+    return ValueError(f"{name}={shown} is not allowed: {name} must be {allowed}")
+
+
+def _finite(value: object) -> float:
+    """NaN, which fails every comparison, unless `value` is a finite number."""
+    if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
+        return float(value)
+    return math.nan
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    number = _finite(value)
+    if not (number >= least and number.is_integer()):
+        raise refuse(name, value, f"a whole number, at least {least}")
+    return value if isinstance(value, int) else int(number)
+
+
+def non_negative(name: str, value: object) -> float:
+    if not _finite(value) >= 0:
+        raise refuse(name, value, "a finite number, at least 0")
+    return _finite(value)
+
+
+def probability(name: str, value: object) -> float:
+    if not 0 < _finite(value) < 1:
+        raise refuse(name, value, "a number strictly between 0 and 1")
+    return _finite(value)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not (isinstance(value, str) and value in choices):
+        raise refuse(name, value, "one of " + ", ".join(map(repr, choices)))
+    return value

@@ -1,0 +1,69 @@
+"""Atomic writes, array files without pickle, and the snapshots that long stages resume from."""
+
+import time
+import uuid
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+SNAPSHOT_SECONDS = 10.0
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool = False) -> None:
+    with atomic_write(path) as file:
+        (np.savez_compressed if compress else np.savez)(file, **arrays)
+
+
+def read_arrays(path: Path) -> Arrays:
+    """Read a whole .npz file. Its checksums catch a damaged or truncated one."""
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return dict(archive)
+        except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path} is not a readable .npz file of numbers ({error})") from None
+
+
+class Snapshot:
+    """The latest state of one stage. With no path, nothing is kept."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._saved_at = time.monotonic()
+
+    def load(self) -> Arrays | None:
+        if self._path is None or not self._path.exists():
+            return None
+        try:
+            return read_arrays(self._path)
+        except ValueError as error:
+            warnings.warn(f"{error}; computing it again", stacklevel=2)
+            return None
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= SNAPSHOT_SECONDS
+
+    def save(self, arrays: Mapping[str, Any]) -> None:
+        if self._path is not None:
+            write_arrays(self._path, arrays)
+        self._saved_at = time.monotonic()

@@ -1,0 +1,1 @@
+"""Private. From a loss matrix to its bounds, in NumPy and SciPy."""

@@ -1,0 +1,55 @@
+"""Upper confidence bounds on the mean of independent draws in [0, 1]."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logsumexp, rel_entr
+
+_BETS = np.array([1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])
+_BET_WEIGHTS = np.array([1 / 2, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
+_ROUND_UP = 1e-12
+
+
+def _upper_root(rising: Callable[[float], float], low: float) -> float:
+    """Where `rising` reaches 0 in [low, 1], rounded up; 1 if it never does."""
+    high = 1 - _ROUND_UP
+    if low >= high or rising(high) <= 0:
+        return 1.0
+    root = low if rising(low) >= 0 else brentq(rising, low, high, xtol=_ROUND_UP / 100, maxiter=500)
+    return min(1.0, root + _ROUND_UP)
+
+
+def kl_upper(q: float, c: float) -> float:
+    """The largest x with kl(q || x) <= c, rounded up.
+
+    >>> round(kl_upper(0.03, 0.01), 8)
+    0.06059976
+    """
+    return _upper_root(lambda x: rel_entr(q, x) + rel_entr(1 - q, 1 - x) - c, q)
+
+
+def mean_upper(samples: np.ndarray, delta: float) -> float:
+    """The direct bound: at least the samples' expectation, with probability 1 - delta.
+
+    It is the smallest u at which a mixture of bets, prod_j (1 + bet (u - X_j) / (1 - u)), reaches
+    1 / delta. At the true mean each product has expectation 1, so Markov's inequality applies.
+
+    >>> round(mean_upper(np.full(7000, 0.02), 0.05), 6)
+    0.020506
+    """
+    values, counts = np.unique(np.clip(samples, 0, 1), return_counts=True)
+
+    def log_evidence(u: float) -> float:
+        factors = 1 - _BETS[:, None] + _BETS[:, None] * (1 - values) / (1 - u)
+        with np.errstate(divide="ignore"):  # a loss of 1 ruins the all-in bet
+            wealth = (np.log(factors) * counts).sum(axis=1)
+        return float(logsumexp(wealth + np.log(_BET_WEIGHTS))) + math.log(delta)
+
+    return _upper_root(log_evidence, 0.0)
+
+
+def gram_error(points: int, draws: int, delta: float) -> float:
+    """Equation (46) with xi = 1/2: the error of all N^2 inner products at once."""
+    return math.sqrt((math.log(2 * points**2) - math.log(delta)) / (2 * draws))

@@ -1,0 +1,120 @@
+"""Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.linalg.blas import daxpy, dscal
+
+from hcnb._checks import whole_number
+from hcnb._maths.distributions import read_vertices
+from hcnb._maths.matrix import LossMatrix
+from hcnb._maths.polytope import Polytope, norm
+from hcnb._maths.rows import read_losses
+from hcnb._progress import progress
+
+_TIE = 1e-12
+_EXACT_FIT = 1e-12  # of sigma
+_REFRESH = 1e-3  # the recursion is restarted each time the squared residual falls by this factor
+_CACHED_FLOATS = 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Coreset:
+    """Weights w on the N points, with ||L(w)|| and ||L(w) - L||, the two terms of (12).
+
+    `residuals` has one entry for each iteration: m of them, or fewer after an exact fit.
+    """
+
+    weights: np.ndarray = field(repr=False)
+    residuals: np.ndarray = field(repr=False)
+    size: int
+    norm: float
+    residual: float
+
+
+def frank_wolfe(losses: LossMatrix | ArrayLike, m: int, p: ArrayLike | None = None) -> Coreset:
+    """Run m iterations of Algorithm 1 on an N x J loss matrix, points by draws.
+
+    It fits L(w) = sum_n w_n l_n to L = sum_n p_n l_n, where p is one distribution on the points
+    (uniform by default). Among identical rows, the first takes the weight.
+
+    >>> coreset = frank_wolfe([[1, 1], [1, 1], [0, 0], [0, 0]], m=50)
+    >>> coreset.weights.tolist(), coreset.size, coreset.residual
+    ([0.5, 0.0, 0.0, 0.0], 1, 0.0)
+    """
+    m = whole_number("m", m)
+    merged = read_losses(losses)
+    vertices = read_vertices(p, merged.points)
+    if len(vertices) != 1:
+        raise ValueError(
+            f"p holds {len(vertices)} distributions: frank_wolfe takes one, risk_bounds a hull"
+        )
+    return build_coreset(Polytope.of(merged, vertices[0]), m, merged.points)
+
+
+def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
+    weights = np.zeros(points)
+    if len(polytope.rows) == 0:
+        return Coreset(weights, np.zeros(1), 0, 0.0, 0.0)
+    shares, squared_residuals = _iterate(polytope, m)
+    weights[polytope.first_point] = shares * polytope.sigma / polytope.rows.norms
+    fitted = polytope.rows.combine(weights[polytope.first_point])
+    residual = norm(polytope.target - fitted)
+    residuals = np.append(np.sqrt(squared_residuals[:-1]), residual)
+    return Coreset(weights, residuals, int(np.count_nonzero(weights)), norm(fitted), residual)
+
+
+def _first_maximum(scores: np.ndarray) -> int:
+    top = scores.item(scores.argmax())
+    return int((scores >= top - _TIE * abs(top)).argmax())
+
+
+def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
+    """The share of each vertex in the last iterate x, and ||L - x||^2 at each iteration.
+
+    The state is the scores <L - x, e_n>, the alignment <L - x, L> and ||L - x||^2. A step mixes
+    it with the same state at the chosen vertex, so it costs O(rows) whatever the number of draws.
+    """
+    rows, sigma, target = polytope.rows, polytope.sigma, polytope.target
+    target_scores = rows.inner(target) / rows.norms
+    known: dict[int, tuple[np.ndarray, float, float]] = {}
+
+    def state_at_vertex(f: int) -> tuple[np.ndarray, float, float]:
+        gap = target - sigma / rows.norms[f] * rows.values(f)
+        scores = target_scores - sigma / rows.norms[f] * rows.gram_column(f) / rows.norms
+        state = scores, float(np.mean(gap * target)), norm(gap) ** 2
+        if len(known) * len(rows) < _CACHED_FLOATS:
+            known[f] = state
+        return state
+
+    def state_at(shares: np.ndarray) -> tuple[np.ndarray, float, float]:
+        gap = target - rows.combine(shares * sigma / rows.norms)
+        return rows.inner(gap) / rows.norms, float(np.mean(gap * target)), norm(gap) ** 2
+
+    shares = np.zeros(len(rows))
+    shares[_first_maximum(target_scores)] = 1.0
+    scores, alignment, squared = state_at(shares)
+    history, refresh_below, exact = [squared], _REFRESH * squared, (_EXACT_FIT * sigma) ** 2
+    for _ in progress("Frank-Wolfe", range(m - 1)):
+        if squared <= exact:
+            break
+        f = _first_maximum(scores)
+        vertex_scores, vertex_alignment, vertex_squared = known.get(f) or state_at_vertex(f)
+        beyond = sigma * scores.item(f) - alignment  # <v_f - L, L - x>
+        gain = beyond + squared  # <v_f - x, L - x>
+        length = vertex_squared + 2 * beyond + squared  # ||v_f - x||^2
+        if not 0 < gain < length < math.inf:  # only rounding error is left
+            break
+        gamma = gain / length
+        # BLAS calls work in place, with a third of NumPy's overhead on short vectors.
+        daxpy(vertex_scores, dscal(1 - gamma, scores), len(scores), gamma)
+        dscal(1 - gamma, shares)[f] += gamma
+        alignment += gamma * (vertex_alignment - alignment)
+        squared -= gamma * gain
+        if squared < refresh_below:
+            scores, alignment, squared = state_at(shares)
+            refresh_below = _REFRESH * squared
+        history.append(squared)
+    return shares, history

@@ -1,0 +1,1 @@
+"""Private. From a PyTorch model to its loss matrix."""

@@ -1,0 +1,73 @@
+"""The paper's MNIST network (section IV-A), and its training."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from scipy.special import ndtr, ndtri
+from torch import Tensor, nn
+
+from hcnb._files import Arrays, Snapshot
+from hcnb._nets.isolation import isolated, placement
+from hcnb._nets.noise import Stream, generator
+from hcnb._progress import progress
+
+_WIDTHS = (784, 600, 600, 600, 1)
+_INITIAL_STD, _INITIAL_CUT, _FIRST_BIAS = 0.04, 2.0, 0.1
+_LEARNING_RATE, _MOMENTUM, _BATCH = 0.01, 0.9, 100
+
+
+def initial_mlp(seed: int) -> nn.Sequential:
+    """Three hidden ReLU layers of 600 and one logit, with truncated normal weights."""
+    rng = generator(seed, Stream.INITIAL_WEIGHTS)
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(_WIDTHS):
+        quantiles = rng.uniform(ndtr(-_INITIAL_CUT), ndtr(_INITIAL_CUT), (outputs, inputs))
+        layer = nn.Linear(inputs, outputs, device="meta")
+        layer.weight = nn.Parameter(torch.from_numpy(_INITIAL_STD * ndtri(quantiles)).float())
+        layer.bias = nn.Parameter(torch.full((outputs,), 0.0 if layers else _FIRST_BIAS))
+        layers += [layer, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
+
+
+def nested_subset(pool: int, size: int, seed: int) -> np.ndarray:
+    """`size` random indices below `pool`. For one seed, a larger subset contains a smaller one."""
+    return generator(seed, Stream.SUBSET).permutation(pool)[:size]
+
+
+def train(
+    model: nn.Module, data: tuple[Tensor, Tensor], epochs: int, seed: int, snapshot: Snapshot
+) -> nn.Module:
+    """SGD on the cross-entropy, in place. A resumed run ends with the same weights."""
+    device, _ = placement(model)
+    inputs, labels = data[0].to(device), data[1].to(device, torch.float32)
+    weights = dict(model.named_parameters())
+    momenta = {f"momentum of {name}": torch.zeros_like(w) for name, w in weights.items()}
+    state: dict[str, Tensor] = weights | momenta
+    done = _restore(state, snapshot.load())
+    optimiser = torch.optim.SGD(weights.values(), _LEARNING_RATE, _MOMENTUM, fused=True)
+    for weight, momentum in zip(weights.values(), momenta.values(), strict=True):
+        optimiser.state[weight]["momentum_buffer"] = momentum
+
+    with isolated():
+        bar = progress("Training", range(done, epochs), initial=done, total=epochs, unit="epoch")
+        for epoch in bar:
+            order = generator(seed, Stream.BATCHES, epoch).permutation(len(inputs))
+            for batch in torch.from_numpy(order).to(device).split(_BATCH):
+                outputs = model(inputs[batch])[:, 0]
+                nn.functional.binary_cross_entropy_with_logits(outputs, labels[batch]).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            if snapshot.is_due() or epoch + 1 == epochs:
+                arrays = {name: tensor.detach().cpu().numpy() for name, tensor in state.items()}
+                snapshot.save(arrays | {"epochs": epoch + 1})
+    return model.eval()
+
+
+@torch.no_grad()
+def _restore(state: dict[str, Tensor], saved: Arrays | None) -> int:
+    if saved is None:
+        return 0
+    for name, tensor in state.items():
+        tensor.copy_(torch.from_numpy(saved[name]))
+    return int(saved["epochs"])

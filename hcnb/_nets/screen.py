@@ -1,0 +1,45 @@
+"""Find the band: the points near enough to the decision boundary for a draw to flip them.
+
+A point's spread is the root mean square shift of its margin over pilot draws, which are then
+thrown away. A poor band cannot make a bound too low, because the audit pays for what it misses.
+"""
+
+from itertools import count
+
+import numpy as np
+
+from hcnb._nets.noise import Stream
+from hcnb._nets.sampler import Margins, Sampler
+from hcnb._progress import progress
+
+# (pilots, half-width in spreads). Few pilots misjudge a spread, so early rounds keep more points.
+_ROUNDS = ((2, 40.0), (14, 12.0), (96, 6.0))
+_POOLED_PILOTS, _POOLED_POINTS = 32, 128
+_ROUNDING = 1e-4
+_USEFUL_SHARE = 0.75  # a wider band saves too little to be worth an allowance
+
+
+def find_band(sampler: Sampler, margins: np.ndarray) -> np.ndarray:
+    """The sorted indices of the band; all of them where screening would not pay."""
+    pilots_used = count()
+    distance = np.abs(margins)
+    everything = band = np.arange(len(margins))
+
+    def spreads(rows: np.ndarray, pilots: int) -> np.ndarray:
+        def squared_shift(_: int, margins_of: Margins) -> np.ndarray:
+            with np.errstate(invalid="ignore"):  # an infinite margin never flips
+                return np.nan_to_num(margins_of(rows).astype(float) - margins[rows]) ** 2
+
+        first = next(pilots_used) * 2**20
+        shifts = sampler.map(Stream.PILOT, range(first, first + pilots), squared_shift)
+        return np.sqrt(sum(progress("Screen", shifts, total=pilots, unit="pilot")) / pilots)
+
+    nearest = np.argsort(distance, kind="stable")[:_POOLED_POINTS]
+    floor = np.median(spreads(nearest, _POOLED_PILOTS)) / 2
+    for pilots, width in _ROUNDS:
+        spread = np.maximum(spreads(band, pilots), floor)
+        likely = np.count_nonzero(distance[band] <= _ROUNDS[-1][1] * spread + _ROUNDING)
+        if likely > _USEFUL_SHARE * len(margins):
+            return everything
+        band = band[distance[band] <= width * spread + _ROUNDING]
+    return band

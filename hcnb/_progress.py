@@ -1,0 +1,11 @@
+"""One look for every progress bar. Setting TQDM_DISABLE=1 turns them off."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress(label: str, steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar that appears only if the work takes more than a moment."""
+    return tqdm(steps, desc=label, delay=2, mininterval=1, leave=False, **options)

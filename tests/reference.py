@@ -1,0 +1,91 @@
+"""Slow, obvious versions of the fast paths, for tests and benchmarks."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+
+from hcnb._nets.noise import Stream, lane_states, perturb
+
+
+def dense_frank_wolfe(losses, m, p=None):
+    """Algorithm 1 on a dense matrix: the weights, and the residual after each iteration."""
+    losses = np.asarray(losses, float)
+    points, draws = losses.shape
+    p = np.full(points, 1 / points) if p is None else np.asarray(p)
+    norms = np.sqrt(np.einsum("nj,nj->n", losses, losses) / draws)
+    usable = (norms > 0) & (p > 0)
+    weights, x, residuals = np.zeros(points), np.zeros(draws), []
+    if not usable.any():
+        return weights, np.zeros(1)
+    sigma, target = p @ norms, p @ losses
+    for step in range(m):
+        scores = np.where(usable, losses @ (target - x) / np.where(usable, norms, 1), -np.inf)
+        f = np.argmax(scores >= scores.max() - 1e-12 * abs(scores.max()))
+        towards = sigma / norms[f] * losses[f] - x
+        gamma = towards @ (target - x) / (towards @ towards) if step else 1.0
+        weights *= 1 - gamma
+        weights[f] += gamma * sigma / norms[f]
+        x += gamma * towards
+        residuals.append(np.sqrt(np.mean((target - x) ** 2)))
+        if residuals[-1] <= 1e-12 * sigma:
+            break
+    return weights, np.array(residuals)
+
+
+def drawn_model(posterior, seed, draw):
+    model = copy.deepcopy(posterior._model)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    mean = nn.utils.parameters_to_vector(weights).detach()
+    std = torch.cat([std.flatten() for std in posterior.std.values()])
+    theta = torch.empty_like(mean, device="cpu")
+    states = lane_states(seed, Stream.DRAW, draw)
+    perturb(states, mean.cpu().numpy(), std.cpu().numpy(), theta.numpy())
+    nn.utils.vector_to_parameters(theta.to(mean.device), weights)
+    return model
+
+
+@torch.no_grad()
+def plain_margins(posterior, data, draws, seed=0, batch=1024):
+    """N x J: every point on every one of the given draws."""
+    inputs, labels = (torch.as_tensor(part) for part in data)
+    columns = []
+    for draw in draws:
+        model = drawn_model(posterior, seed, draw)
+        outputs = torch.cat([model(part) for part in inputs.split(batch)])
+        if outputs.shape[1] == 1:
+            outputs = torch.cat([torch.zeros_like(outputs), outputs], dim=1)
+        is_true = nn.functional.one_hot(labels, outputs.shape[1]).bool()
+        columns.append(outputs[is_true] - outputs.masked_fill(is_true, -torch.inf).amax(dim=1))
+    return torch.stack(columns, dim=1).numpy()
+
+
+def autograd_hessian_diagonal(model, data):
+    """The true diagonal, one second derivative at a time."""
+    model = copy.deepcopy(model).eval()
+    outputs = model(data[0])
+    if outputs.shape[1] == 1:
+        outputs = torch.cat([torch.zeros_like(outputs), outputs], dim=1)
+    loss = nn.functional.cross_entropy(outputs, data[1])
+    diagonal = {}
+    for name, weight in model.named_parameters():
+        (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
+        second = [
+            torch.autograd.grad(entry, weight, retain_graph=True)[0].flatten()[i]
+            for i, entry in enumerate(slope.flatten())
+        ]
+        diagonal[name] = torch.stack(second).view_as(weight)
+    return diagonal
+
+
+def gauss_newton_diagonal(model, inputs):
+    """sum_c p_c (d log p_c / d theta)^2, one point and one class at a time."""
+    weights = dict(model.eval().named_parameters())
+    diagonal = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    for point in inputs:
+        for log_p in model(point[None])[0].log_softmax(dim=0):
+            slopes = torch.autograd.grad(log_p, list(weights.values()), retain_graph=True)
+            for name, slope in zip(weights, slopes, strict=True):
+                diagonal[name] += log_p.detach().exp() * slope**2 / len(inputs)
+    return diagonal
