@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from numbers import Real
+from numbers import Integral, Real
 
 
 def refuse(name: str, value: object, allowed: str) -> ValueError:
@@ -18,15 +18,22 @@ def _finite(value: object) -> float:
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    number = _finite(value)
-    if not (number >= least and number.is_integer()):
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
+        return int(value)  # exactly, even past the range of a float
+    if isinstance(value, Integral) or not (_finite(value) >= least and _finite(value).is_integer()):
         raise refuse(name, value, f"a whole number, at least {least}")
-    return value if isinstance(value, int) else int(number)
+    return int(_finite(value))
 
 
 def non_negative(name: str, value: object) -> float:
     if not _finite(value) >= 0:
         raise refuse(name, value, "a finite number, at least 0")
+    return _finite(value)
+
+
+def positive(name: str, value: object) -> float:
+    if not _finite(value) > 0:
+        raise refuse(name, value, "a finite number above 0")
     return _finite(value)
 
 

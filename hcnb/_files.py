@@ -50,6 +50,7 @@ class Snapshot:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._saved_at = time.monotonic()
+        self.advanced = False  # whether the stage had any work left to do
 
     def load(self) -> Arrays | None:
         if self._path is None or not self._path.exists():
@@ -66,4 +67,4 @@ class Snapshot:
     def save(self, arrays: Mapping[str, Any]) -> None:
         if self._path is not None:
             write_arrays(self._path, arrays)
-        self._saved_at = time.monotonic()
+        self._saved_at, self.advanced = time.monotonic(), True

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import logsumexp, rel_entr
+from scipy.special import rel_entr
 
 _BETS = np.array([1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])
 _BET_WEIGHTS = np.array([1 / 2, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
@@ -45,7 +45,7 @@ def mean_upper(samples: np.ndarray, delta: float) -> float:
         factors = 1 - _BETS[:, None] + _BETS[:, None] * (1 - values) / (1 - u)
         with np.errstate(divide="ignore"):  # a loss of 1 ruins the all-in bet
             wealth = (np.log(factors) * counts).sum(axis=1)
-        return float(logsumexp(wealth + np.log(_BET_WEIGHTS))) + math.log(delta)
+        return float(np.logaddexp.reduce(wealth + np.log(_BET_WEIGHTS))) + math.log(delta)
 
     return _upper_root(log_evidence, 0.0)
 

@@ -47,18 +47,21 @@ def read_vertices(p: ArrayLike | None, points: int) -> np.ndarray:
 
 def worst_case_mean(risks: np.ndarray, rho: float) -> float:
     """The largest p . risks over the ellipsoid: inf_t t + sqrt((1 + rho) mean (risks - t)_+^2)."""
-    mean, deviation, top = float(risks.mean()), float(risks.std()), float(risks.max())
+    bottom, top = float(risks.min()), float(risks.max())
     if (1 + rho) * np.mean(risks == top) >= 1:
         return top
+    return bottom + (top - bottom) * _worst_of_unit_range((risks - bottom) / (top - bottom), rho)
 
+
+def _worst_of_unit_range(risks: np.ndarray, rho: float) -> float:
     def slope(t: float) -> float:
         excess = np.maximum(risks - t, 0)
         return 1 - excess.mean() * math.sqrt((1 + rho) / np.mean(excess**2))
 
-    low, high = risks.min(), risks[risks < top].max()
-    if slope(low) >= 0:  # the worst p gives weight to every point
-        return mean + math.sqrt(rho) * deviation
-    t = brentq(slope, low, high, xtol=1e-14) if slope(high) > 0 else high
+    if slope(0) >= 0:  # the worst p gives weight to every point
+        return float(risks.mean() + math.sqrt(rho) * risks.std())
+    high = risks[risks < 1].max()
+    t = brentq(slope, 0, high, xtol=1e-14) if slope(high) > 0 else high
     return float(t + math.sqrt((1 + rho) * np.mean(np.maximum(risks - t, 0) ** 2)))
 
 

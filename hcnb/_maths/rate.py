@@ -1,16 +1,20 @@
 """The constants of equation (14), and the rate of Theorem 3.1."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial import ConvexHull
 
 from hcnb._checks import whole_number
+from hcnb._maths.distributions import read_vertices
 from hcnb._maths.polytope import Polytope, norm
-from hcnb._maths.rows import blocks
+from hcnb._maths.rows import blocks, read_losses
 
 _MOST_OPERATIONS = 2e10  # beyond this, r and etabar take the values that are always valid
 _MOST_SVD_ENTRIES = 1e7
+_MOST_EXACT_DIMENSIONS = 7
 _NULL, _CLEAR = 1e-13, 1e-6  # a singular value between these leaves the rank unclear
 
 
@@ -52,6 +56,24 @@ def rate_constants(polytope: Polytope) -> Constants:
     return Constants(polytope.sigma, eta, etabar, r)
 
 
+def constants_of(losses: ArrayLike, p: ArrayLike | None = None, exact: bool = False) -> Constants:
+    """The constants for any real losses. `exact` finds r itself, which only small cases allow."""
+    merged = read_losses(losses)
+    polytope = Polytope.of(merged, read_vertices(p, merged.points)[0])
+    constants = rate_constants(polytope)
+    return replace(constants, r=_inradius(polytope)) if exact and constants.etabar else constants
+
+
+def _inradius(polytope: Polytope) -> float:
+    """The distance from L to the nearest facet."""
+    coordinates = _affine_coordinates(polytope)
+    if coordinates is None or coordinates.shape[1] > _MOST_EXACT_DIMENSIONS:
+        raise ValueError(f"an exact r needs rows of a clear rank, at most {_MOST_EXACT_DIMENSIONS}")
+    if coordinates.shape[1] == 1:
+        return float(polytope.sigma * min(coordinates.max(), -coordinates.min()))
+    return float(polytope.sigma * -ConvexHull(coordinates).equations[:, -1].max())
+
+
 def _diameter(polytope: Polytope) -> float:
     rows = polytope.rows
     lowest_possible = 0.0 if rows.packed or rows.stored.min() >= 0 else -1.0
@@ -66,7 +88,7 @@ def _diameter(polytope: Polytope) -> float:
     return math.sqrt(max(0.0, 2 - 2 * cosine))
 
 
-def affine_coordinates(polytope: Polytope) -> np.ndarray | None:
+def _affine_coordinates(polytope: Polytope) -> np.ndarray | None:
     """The e_n - L / sigma in an orthonormal basis of their span; None if its rank is unclear."""
     centre = polytope.target / (polytope.sigma * math.sqrt(polytope.rows.draws))
     left, values, _ = np.linalg.svd(polytope.directions() - centre, full_matrices=False)
@@ -86,7 +108,7 @@ def _inradius_lower_bound(polytope: Polytope) -> float:
     count, draws = len(polytope.rows), polytope.rows.draws
     if count * draws > _MOST_SVD_ENTRIES or count * draws * min(count, draws) > _MOST_OPERATIONS:
         return 0.0
-    coordinates = affine_coordinates(polytope)
+    coordinates = _affine_coordinates(polytope)
     if coordinates is None:
         return 0.0
     q = polytope.mass * polytope.rows.norms / polytope.sigma

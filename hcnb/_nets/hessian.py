@@ -138,9 +138,24 @@ def _add_per_point(
         output = functional_call(model, weights, (point[None].clone(),))
         return (output.flatten() * direction).sum()
 
-    gradients = vmap(grad(projected), in_dims=(None, 0, 0))
+    def one_at_a_time(points: Tensor, directions: Tensor) -> dict[str, Tensor]:
+        live = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+        with torch.enable_grad():
+            each = [
+                torch.autograd.grad(
+                    projected(live, *pair), [*live.values()], materialize_grads=True
+                )
+                for pair in zip(points, directions, strict=True)
+            ]
+        return dict(zip(live, map(torch.stack, zip(*each, strict=True)), strict=True))
+
+    together = vmap(grad(projected), in_dims=(None, 0, 0))
     chunk = max(1, _GRADIENT_ENTRIES // sum(weight.numel() for weight in weights.values()))
     with torch.no_grad():
         for points, directions in zip(inputs.split(chunk), factor.split(chunk), strict=True):
-            for name, gradient in gradients(weights, points, directions).items():
+            try:
+                gradients = together(weights, points, directions)
+            except RuntimeError:  # vmap refuses recurrent layers, and branches on a tensor's value
+                gradients = one_at_a_time(points, directions)
+            for name, gradient in gradients.items():
                 totals[name] += gradient.square().sum(dim=0)

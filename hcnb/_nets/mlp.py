@@ -1,11 +1,13 @@
 """The paper's MNIST network (section IV-A), and its training."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from hcnb._files import Arrays, Snapshot
 from hcnb._nets.isolation import isolated, placement
@@ -14,7 +16,9 @@ from hcnb._progress import progress
 
 _WIDTHS = (784, 600, 600, 600, 1)
 _INITIAL_STD, _INITIAL_CUT, _FIRST_BIAS = 0.04, 2.0, 0.1
-_LEARNING_RATE, _MOMENTUM, _BATCH = 0.01, 0.9, 100
+_BATCH = 100
+_SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.0}
+_SGD |= {"dampening": 0.0, "nesterov": False, "maximize": False}
 
 
 def initial_mlp(seed: int) -> nn.Sequential:
@@ -45,9 +49,6 @@ def train(
     momenta = {f"momentum of {name}": torch.zeros_like(w) for name, w in weights.items()}
     state: dict[str, Tensor] = weights | momenta
     done = _restore(state, snapshot.load())
-    optimiser = torch.optim.SGD(weights.values(), _LEARNING_RATE, _MOMENTUM, fused=True)
-    for weight, momentum in zip(weights.values(), momenta.values(), strict=True):
-        optimiser.state[weight]["momentum_buffer"] = momentum
 
     with isolated():
         bar = progress("Training", range(done, epochs), initial=done, total=epochs, unit="epoch")
@@ -55,13 +56,19 @@ def train(
             order = generator(seed, Stream.BATCHES, epoch).permutation(len(inputs))
             for batch in torch.from_numpy(order).to(device).split(_BATCH):
                 outputs = model(inputs[batch])[:, 0]
-                nn.functional.binary_cross_entropy_with_logits(outputs, labels[batch]).backward()
-                optimiser.step()
-                optimiser.zero_grad()
+                loss = nn.functional.binary_cross_entropy_with_logits(outputs, labels[batch])
+                _step(loss, [*weights.values()], [*momenta.values()])
             if snapshot.is_due() or epoch + 1 == epochs:
                 arrays = {name: tensor.detach().cpu().numpy() for name, tensor in state.items()}
                 snapshot.save(arrays | {"epochs": epoch + 1})
     return model.eval()
+
+
+def _step(loss: Tensor, weights: list[Tensor], momenta: list[Tensor | None]) -> None:
+    """The functional form keeps the state in plain tensors, which a snapshot can hold."""
+    slopes = list(torch.autograd.grad(loss, weights))
+    with torch.no_grad():
+        sgd(weights, slopes, momenta, fused=True, **_SGD)
 
 
 @torch.no_grad()

@@ -68,11 +68,16 @@ def logits(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
 
 def read_sample(model: nn.Module, data: Data) -> Sample:
     inputs, labels = read_data(data)
-    probe = _as_input(model, inputs[: min(_PROBE_POINTS, _batch_size(inputs))])
+    probe = _as_input(model, inputs[: min(_PROBE_POINTS, max(4, _batch_size(inputs)))])
     with torch.no_grad():
-        first, again = (logits(model, probe.clone()) for _ in range(2))
-    if not torch.allclose(first, again, rtol=1e-4, atol=1e-5, equal_nan=True):
-        raise ValueError("model is random in eval mode: its logits must depend on the input alone")
+        first = logits(model, probe.clone())
+        again = logits(model, probe[: max(2, len(probe) // 2)].clone())
+    tolerance = 1e-3 * float(first.nan_to_num(0, 0, 0).abs().max()) + 1e-5
+    if not torch.allclose(first[: len(again)], again, atol=tolerance, equal_nan=True):
+        raise ValueError(
+            "model is random in eval mode, or mixes the points of a batch (as batch norm does "
+            "without running statistics): a point's logits must depend on that point alone"
+        )
     if _looks_like_probabilities(first):
         warnings.warn(
             "the model's outputs look like probabilities; it must return raw logits, "

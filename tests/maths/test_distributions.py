@@ -21,6 +21,7 @@ def inside(rho):
 
 def test_reference_values():
     assert worst_case_mean(np.array([0, 0.5, 1]), 1) == pytest.approx(0.894338, abs=1e-6)
+    assert worst_case_mean(np.array([0, 0.5, 1]) * 1e-200, 1) * 1e200 == pytest.approx(0.894338)
     assert widen_to_ellipsoid(0.02, 0.1) == pytest.approx(0.06427, abs=1e-5)
     assert widen_to_ellipsoid(0.02, 1) == pytest.approx(0.16)
     assert widen_to_ellipsoid(1.3, 1) == 1

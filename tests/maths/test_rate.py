@@ -1,28 +1,36 @@
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 import hcnb
 from hcnb._maths import rate
-from hcnb._maths.distributions import read_vertices
-from hcnb._maths.polytope import Polytope
-from hcnb._maths.rows import read_losses
+from hcnb._maths.rate import constants_of as constants
 from tests.maths.strategies import problems
 
 RING = [[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 1], [1, 0, 0, 1]]
 
 
-def polytope(losses, p=None):
-    return Polytope.of(read_losses(losses), read_vertices(p, len(losses))[0])
-
-
-def constants(losses, p=None):
-    return rate.rate_constants(polytope(losses, p))
-
-
 @pytest.mark.parametrize("losses, r", [(np.eye(2), 0.5), (np.eye(3), 0.235702), (RING, 0.25)])
 def test_reference_values_of_r(losses, r):
     assert constants(losses).r == pytest.approx(r, abs=1e-6)
+
+
+@pytest.mark.parametrize("losses, r", [(np.eye(2), 0.5), (np.eye(3), 0.235702), (RING, 0.353553)])
+def test_reference_values_of_the_exact_r(losses, r):
+    assert constants(losses, exact=True).r == pytest.approx(r, abs=1e-6)
+
+
+@given(st.integers(0, 2**32), st.integers(2, 9), st.integers(2, 5))
+def test_the_certified_r_is_at_most_the_exact_one(seed, points, draws):
+    rng = np.random.default_rng(seed)
+    losses, p = rng.normal(size=(points, draws)), rng.dirichlet(np.full(points, 3))
+    certified, exact = constants(losses, p), constants(losses, p, exact=True)
+    assert 0 < certified.r <= exact.r * (1 + 1e-9)
+    if points <= draws + 1:  # the directions are affinely independent
+        assert certified.r == pytest.approx(exact.r)
+    for m, residual in enumerate(hcnb.frank_wolfe(losses, 40, p).residuals, start=1):
+        assert residual <= exact.rate(m) + 1e-9
 
 
 def test_the_rate_has_exponent_m_minus_2_and_a_squared_etabar():

@@ -65,6 +65,24 @@ def test_weight_norm_and_layer_norm_get_gauss_newton():
     torch.testing.assert_close(hcnb.diagonal_hessian(model, data), expected)
 
 
+def branching(self, x):
+    return self.a(x) if x.abs().max() > 0 else x
+
+
+@pytest.mark.parametrize(
+    "wiring, build",
+    [
+        (lambda self, x: self.a(x[:, :, None])[0][:, -1], lambda: nn.GRU(1, 4, batch_first=True)),
+        (lambda self, x: self.a(x[:, :, None])[0][:, -1], lambda: nn.LSTM(1, 4, batch_first=True)),
+        (branching, lambda: nn.LayerNorm(4)),
+    ],
+)
+def test_models_that_vmap_refuses_get_gauss_newton(wiring, build):
+    model, data = Wired(wiring, a=build()), points(9, 4)
+    expected = gauss_newton_diagonal(model, data[0])
+    torch.testing.assert_close(hcnb.diagonal_hessian(model, data), expected)
+
+
 def test_many_classes_get_a_repeatable_unbiased_estimate():
     model, (inputs, labels) = relu_network(20), points(4, 20)
     inputs /= 3  # so that every class is drawn often

@@ -89,6 +89,17 @@ def test_the_callers_mode_makes_no_difference(mode):
         assert np.array_equal(matrix_of(model, data, 1e-3), expected)
 
 
+def test_reduced_matmul_precision_is_turned_off_and_restored():
+    model, data, seen = relu_network(3), points(50, 3), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.fp32_precision))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        matrix_of(model, data)
+        assert (seen, torch.get_float32_matmul_precision()) == ({"ieee"}, "medium")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_half_precision_is_upcast_and_double_is_kept():
     model, data = relu_network(3).bfloat16(), points(500, 3)
     expected = matrix_of(copy.deepcopy(model).float(), data, 1e-2)

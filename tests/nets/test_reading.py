@@ -114,6 +114,7 @@ def test_probabilities_get_a_warning(classes, last):
     "wiring, message",
     [
         (lambda self, x: nn.functional.dropout(self.a(x), training=True), "random in eval mode"),
+        (lambda self, x: self.a(x - x.mean(dim=0)), "mixes the points of a batch"),
         (lambda self, x: (self.a(x),), "model returns a tuple"),
         (lambda self, x: self.a(x).T, r"model returns shape \(3, 30\)"),
     ],

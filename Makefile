@@ -1,0 +1,40 @@
+# Each target sets up .venv first if it has to. In an environment of your own, pass BIN=.
+PYTHON ?= python3
+BIN ?= .venv/bin/
+READY := $(if $(filter .venv/bin/,$(BIN)),.venv/.ready)
+
+.PHONY: run test lint lab paper notebooks benchmark
+
+run: $(READY)
+	$(BIN)hcnb run default
+
+test: $(READY)
+	$(BIN)pytest --nbval
+
+lint: $(READY)
+	$(BIN)ruff check .
+	$(BIN)ruff format --check .
+	$(BIN)mypy hcnb
+
+lab: $(READY)
+	$(BIN)jupyter lab notebooks
+
+paper: $(READY)
+	$(BIN)hcnb run paper
+
+# Refreshes the outputs that nbval compares against, like the tests with no cache and no data.
+notebooks: $(READY)
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	TQDM_DISABLE=1 HCNB_DATA="$$scratch" _HCNB_OUTPUT_DIR="$$scratch" \
+	$(BIN)jupyter nbconvert --to notebook --inplace --execute --coalesce-streams \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+
+benchmark: $(READY)
+	$(BIN)python -m tests.benchmarks.speed
+	$(BIN)python -m tests.benchmarks.memory
+
+.venv/.ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hcnb needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --editable '.[dev]'
+	touch $@

@@ -1,0 +1,29 @@
+# conda env create -f environment.yml && conda activate hcnb && make test BIN=
+name: hcnb
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - jupyter>=1.0
+  - matplotlib-base>=3.8
+  - mlxtend>=0.23
+  - nbformat>=5.9
+  - nbval>=0.11
+  - numba>=0.60
+  - numpy>=2.0
+  - papermill>=2.6
+  - pytest>=8.0
+  - pytorch-cpu>=2.9
+  - pyyaml>=6.0
+  - scipy>=1.13
+  - tabulate>=0.9
+  - torchvision>=0.24
+  - tqdm>=4.66
+  - hypothesis>=6.100
+  - mypy>=1.11
+  - ruff>=0.6
+  - make
+  - pip
+  - pip:
+      - --editable .

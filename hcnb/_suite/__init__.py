@@ -1,0 +1,1 @@
+"""Private. What the notebooks and `hcnb run` need: parameters, data, storage and figures."""

@@ -1,0 +1,98 @@
+"""From a parameter file to the checked parameters of each notebook that it runs."""
+
+import ast
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import nbformat
+import yaml
+
+from hcnb._suite import paths
+from hcnb._suite.guard import assignments
+from hcnb._suite.parameters import OF_NOTEBOOK, Parameters
+from hcnb._suite.spelling import check_names
+
+_NULL_TAG = "tag:yaml.org,2002:null"
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Refuses a repeated key, and leaves scalars as text: YAML reads 010 as 8 and `no` as false."""
+
+    yaml_implicit_resolvers: ClassVar = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag == _NULL_TAG]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in names[:position]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def shipped_names() -> list[str]:
+    return sorted(file.stem for file in paths.PARAMS.glob("*.yaml"))
+
+
+def read_notebook(name: str) -> nbformat.NotebookNode:
+    return nbformat.read(paths.NOTEBOOKS / f"{name}.ipynb", as_version=4)
+
+
+def defaults(notebook: str) -> dict[str, Any]:
+    cells = read_notebook(notebook).cells
+    source = next(cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ()))
+    return {name: ast.literal_eval(value) for name, value in assignments(source).items()}
+
+
+def read_plan(params: str, overrides: Mapping[str, Any]) -> dict[str, Parameters]:
+    """`params` is a file or a shipped name. `overrides` take precedence over all that it says."""
+    file = Path(params)
+    if not file.is_file():
+        if params not in shipped_names():
+            known = ", ".join(shipped_names())
+            raise ValueError(f"{params} is neither a parameter file nor a shipped name ({known})")
+        file = paths.PARAMS / f"{params}.yaml"
+    try:
+        return _resolve(_read_yaml(file), overrides)
+    except ValueError as error:
+        raise ValueError(f"{params}: {error}") from None
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(file.read_bytes(), _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(f"{line}{error.problem}") from None
+    except yaml.YAMLError:
+        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
+    if not content:
+        raise ValueError("the file is empty: it needs at least one line such as `sigma: 1e-4`")
+    return _mapping("the file", content)
+
+
+def _mapping(what: str, content: object) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise ValueError(f"{what} must hold `name: value` lines, but holds {content!r}")
+    return content
+
+
+def _resolve(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Parameters]:
+    sections = _mapping("`notebooks`", content.get("notebooks", {"mnist": None}))
+    if not sections:
+        raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(OF_NOTEBOOK)}")
+    check_names("notebook", sections, OF_NOTEBOOK)
+    default_of = {notebook: defaults(notebook) for notebook in sections}
+    known = dict.fromkeys(name for names in default_of.values() for name in names)
+    check_names("parameter", content, [*known, "notebooks"])
+    plan = {}
+    for notebook, section in sections.items():
+        own = _mapping(f"`{notebook}`", section or {})
+        check_names("parameter", own, default_of[notebook])
+        given = {**default_of[notebook], **content, **own, **overrides}
+        plan[notebook] = OF_NOTEBOOK[notebook].read(given)
+    return plan

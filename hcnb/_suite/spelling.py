@@ -1,0 +1,57 @@
+"""Turn values as people and papermill spell them into numbers, flags, lists and paths."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+
+from hcnb._checks import refuse, whole_number
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def number(value: object) -> object:
+    """The number that a text spells. Anything else is returned as it is, for a check to refuse."""
+    if isinstance(value, str):
+        for convert in (int, float):
+            with suppress(ValueError):
+                return convert(value)
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    spelled = str(value).strip().lower()
+    if spelled not in _FLAGS:
+        raise refuse(name, value, "true or false")
+    return _FLAGS[spelled]
+
+
+def whole_numbers(name: str, value: object) -> tuple[int, ...]:
+    """One number or several, in increasing order and without repeats."""
+    items: Iterable[object] = [] if value is None else [value]
+    if isinstance(value, str):
+        if re.fullmatch(r"\s*\d{1,2},\d{3}\s*", value):
+            joined, listed = value.replace(",", ""), value.replace(",", ", ")
+            raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
+        items = re.findall(r"[^\s,;\[\]()]+", value)
+    elif isinstance(value, Iterable) and not isinstance(value, dict):
+        items = value
+    return tuple(sorted({whole_number(name, number(item)) for item in items}))
+
+
+def path(name: str, value: object) -> Path | None:
+    if value is None or value == "":
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | Path):
+        raise refuse(name, value, "a path")
+    return Path(str(value)).expanduser().absolute()
+
+
+def check_names(kind: str, given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(str(name).lower(), known, n=1)
+            hint = f"did you mean {close[0]!r}? " if close else ""
+            raise ValueError(f"unknown {kind} {name!r}: {hint}(known: {', '.join(known)})")

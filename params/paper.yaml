@@ -1,0 +1,9 @@
+# Retrains everything on the real data, at the paper's scale, and rewrites the records.
+recompute: true
+notebooks:
+  mnist:
+    dataset: mnist
+    checkpoints: [500, 3000, 10000, 30000]
+    epochs: 120
+    sigma: 1e-4
+    draws: 7000

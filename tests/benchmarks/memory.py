@@ -1,0 +1,56 @@
+"""Peak resident memory beyond the data and the libraries, at the paper's scale (Linux only).
+
+HCNB_DATA=folder python -m tests.benchmarks.memory
+"""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import hcnb
+from hcnb._maths.matrix import LossMatrix
+from hcnb._suite import digits, plan, stages
+from hcnb._suite.records import Settings
+
+TARGET_MB = 1000
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+def checkpoint(data, params):
+    """Every stage at 30,000 labels. Memory does not depend on the epochs, so there are 5."""
+    settings = Settings("mnist", data.digest, 30000, epochs=5, sigma=1e-4, draws=7000, seed=0)
+    hcnb.risk_bounds(stages.compute_record(data, settings, params)[0].matrix, m=30000)
+
+
+def worst_matrix(data, _):
+    """As at a large sigma: all 70,000 rows vary, and no two are alike."""
+    points, draws = len(data.images), 7000
+    columns = np.random.default_rng(0).integers(256, size=(draws, points // 8), dtype=np.uint8)
+    wrong, misses = np.zeros(points, bool), np.zeros(draws, int)
+    hcnb.risk_bounds(LossMatrix._from_columns(wrong, np.arange(points), columns, 0, misses), m=600)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        params = plan.read_plan("paper", {"device": "cpu", "output_dir": scratch})["mnist"]
+        data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
+        print(f"Libraries, and {data.full[0].nbytes / 1e6:.0f} MB of pixels: ", end="")
+        print(f"{megabytes('VmRSS'):.0f} MB")
+        peaks = []
+        for work in (checkpoint, worst_matrix):
+            Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+            before = megabytes("VmRSS")
+            work(data, params)
+            peaks.append(megabytes("VmHWM") - before)
+            print(f"{work.__name__}: {peaks[-1]:.0f} MB more (target {TARGET_MB})")
+    return 0 if max(peaks) < TARGET_MB else "A target was missed."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,98 @@
+"""The fast paths against the plain ones on full MNIST, in one run on the same threads.
+
+    HCNB_DATA=folder python -m tests.benchmarks.speed
+
+It uses the networks that `hcnb run paper` cached, and trains them if they are missing.
+"""
+
+import sys
+import time
+
+import numpy as np
+import torch
+
+import hcnb
+from hcnb._suite import digits, plan, stages, tables
+from tests.reference import dense_frank_wolfe, plain_margins
+
+LOSS_MATRIX_TARGET, FRANK_WOLFE_TARGET = 200, 250
+PLAIN_DRAWS, DENSE_ITERATIONS, WATCHED_POINTS = 8, 2000, 64
+
+
+def timed(function, *arguments, **options):
+    started = time.perf_counter()
+    result = function(*arguments, **options)
+    return result, time.perf_counter() - started
+
+
+def plain_seconds_per_draw(posterior, data):
+    """The fastest of four batch sizes and of the package's own plain method."""
+    seconds = {
+        batch: timed(plain_margins, posterior, data, [0], batch=batch)[1]
+        for batch in (256, 512, 1024, 2048)
+    }
+    best = min(seconds, key=seconds.get)
+    margins, loop = timed(plain_margins, posterior, data, range(PLAIN_DRAWS), batch=best)
+    _, packaged = timed(hcnb.loss_matrix, posterior, data, PLAIN_DRAWS, method="plain")
+    return margins, min(loop, packaged) / PLAIN_DRAWS
+
+
+def disagreements(losses, margins):
+    return int(((losses != (margins <= 0)) & (abs(margins) > 1e-4)).sum())
+
+
+def compare_loss_matrices(data, labels, params):
+    trained = stages.train_network(data, labels, params.epochs, params.seed, params)
+    posterior = hcnb.fit_posterior(trained.model, trained.train, params.sigma)
+    matrix, fast = timed(hcnb.loss_matrix, posterior, data.full, params.draws)
+    margins, plain = plain_seconds_per_draw(posterior, data.full)
+    losses = np.asarray(matrix)
+    # A miss is likeliest just outside the points that flip, so those are checked on every draw.
+    distance = abs(stages.margins(trained.model, data.full))
+    distance[matrix._varying] = np.inf
+    watched = np.argsort(distance)[:WATCHED_POINTS]
+    near = plain_margins(posterior, [part[watched] for part in data.full], range(params.draws))
+    return matrix, {
+        "labels": labels,
+        "screened (s)": fast,
+        "plain, scaled (s)": plain * params.draws,
+        "ratio": plain * params.draws / fast,
+        "entries compared": margins.size + near.size,
+        "differ": disagreements(losses[:, :PLAIN_DRAWS], margins)
+        + disagreements(losses[watched], near),
+    }
+
+
+def compare_frank_wolfe(matrix, m):
+    losses = np.asarray(matrix)
+    nonzero = losses[losses.any(axis=1)].astype(float)
+    p = np.full(len(nonzero), 1 / len(losses))
+    coreset, fast = timed(hcnb.frank_wolfe, matrix, m)
+    (_, residuals), dense = timed(dense_frank_wolfe, nonzero, DENSE_ITERATIONS, p)
+    dense *= len(coreset.residuals) / len(residuals)
+    difference = abs(coreset.residuals[: len(residuals)] / residuals - 1).max()
+    print(
+        f"Frank-Wolfe, {len(coreset.residuals):,} iterations on {len(nonzero):,} nonzero rows: "
+        f"{fast:.3f} s against {dense:.1f} s dense (scaled): {dense / fast:.0f} times "
+        f"(target {FRANK_WOLFE_TARGET}); residuals agree to a relative {difference:.0e}"
+    )
+    return dense / fast >= FRANK_WOLFE_TARGET and difference < 1e-6
+
+
+def main():
+    params = plan.read_plan("paper", {"device": "cpu"})["mnist"]
+    data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
+    print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
+    matrices, rows = zip(
+        *(compare_loss_matrices(data, labels, params) for labels in params.checkpoints), strict=True
+    )
+    tables.show(rows, ",.1f")
+    ratio = sum(r["plain, scaled (s)"] for r in rows) / sum(r["screened (s)"] for r in rows)
+    print(f"Loss matrices together: {ratio:.0f} times (target {LOSS_MATRIX_TARGET})")
+    frank_wolfe_met = compare_frank_wolfe(matrices[-1], params.checkpoints[-1])
+    met = frank_wolfe_met and ratio >= LOSS_MATRIX_TARGET and not any(r["differ"] for r in rows)
+    return 0 if met else "A target was missed."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,87 @@
+"""The real entry points, in processes of their own."""
+
+import json
+import subprocess
+import sys
+
+import nbformat
+import papermill
+import pytest
+
+from hcnb._suite import cli, paths, plan
+
+NOTEBOOKS = sorted(paths.NOTEBOOKS.glob("*.ipynb"))
+
+
+def run_papermill(folder, notebook, **parameters):
+    flags = [word for pair in parameters.items() for word in ("-p", *pair)]
+    command = [sys.executable, "-m", "papermill", paths.NOTEBOOKS / notebook, "out.ipynb", *flags]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def results(folder):
+    return {file.name: json.loads(file.read_text()) for file in (folder / "results").iterdir()}
+
+
+def test_papermill_and_hcnb_run_give_the_same_results_and_figures(tmp_path, capsys):
+    typed = {"checkpoints": "100,200", "sigma": "1e-3", "draws": "5e1", "recompute": "false"}
+    done = run_papermill(tmp_path, "mnist.ipynb", epochs="2", output_dir="by papermill", **typed)
+    assert done.returncode == 0, done.stderr
+    file, out = tmp_path / "clean.yaml", tmp_path / "by {hcnb}"
+    file.write_text("checkpoints: [100, 200]\nsigma: 0.001\ndraws: 50\nepochs: 2")
+    assert cli.main(["run", str(file), "--out", str(out)]) == 0
+    assert "[2/3] mnist-5k-200-labels" in capsys.readouterr().out
+    assert results(out) == results(tmp_path / "by papermill") and len(results(out)) == 6
+    drawn = {figure.name for figure in (out / "figures").iterdir()}
+    assert {"figure1-mnist.png", "figure1-mnist.pdf", "mnist-5k-sweep.png"} <= drawn
+    assert len(list((out / "executed").iterdir())) == 3
+
+
+def test_a_misspelt_parameter_stops_papermill_before_any_work(tmp_path):
+    done = run_papermill(tmp_path, "mnist.ipynb", sigam="0.1", output_dir="outputs")
+    assert done.returncode != 0 and "did you mean 'sigma'" in done.stderr
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_a_failed_job_gives_its_cause_and_keeps_its_notebook(tmp_path, capsys):
+    (tmp_path / "mnist.npz").write_text("<html>")
+    assert cli.main(["run", "paper", "--data", str(tmp_path), "--out", str(tmp_path)]) == 1
+    error = capsys.readouterr().err
+    assert "mnist-500-labels failed" in error and "mnist.npz is not a readable" in error
+    assert nbformat.read(tmp_path / "executed" / "mnist-500-labels.ipynb", 4).cells
+
+
+def test_an_unknown_name_lists_the_shipped_ones(capsys):
+    assert cli.main(["run", "defualt"]) == 1
+    assert "(default, paper)" in capsys.readouterr().err
+
+
+def test_the_package_and_the_runner_do_not_load_torch():
+    program = "import sys, hcnb._suite.cli, hcnb._suite.experiment; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_committed_executed(path):
+    """nbval passes a notebook with no outputs, whatever it computes."""
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    strict = [c for c in cells if "nbval-ignore-output" not in c.metadata.get("tags", ())]
+    assert sum(any(o.get("name") == "stdout" for o in cell.outputs) for cell in strict) >= 5
+    assert not any(o.get("name") == "stderr" for cell in cells for o in cell.outputs)
+    assert path.stat().st_size < 1e6
+    assert list(papermill.inspect_notebook(path)) == list(plan.defaults(path.stem))
+
+
+def test_nbval_fails_when_a_bound_moves(tmp_path):
+    notebook = plan.read_notebook("mnist")
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    table = next(cell for cell in code if "experiment.paper_scale" in cell.source)
+    moved = "from hcnb._maths import bounds as b; f = b._split_bound\n"
+    moved += "b._split_bound = lambda *arguments: f(*arguments) + 0.01"
+    notebook.cells = [*code[:2], table, nbformat.v4.new_code_cell(moved), table.copy()]
+    notebook.cells[-1].id = "moved"
+    nbformat.write(notebook, tmp_path / "moved.ipynb")
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "moved.ipynb"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 failed, 4 passed" in done.stdout and "moved.ipynb::Cell 4" in done.stdout

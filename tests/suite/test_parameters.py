@@ -1,0 +1,101 @@
+from dataclasses import fields
+
+import pytest
+
+from hcnb._suite import guard, plan
+from hcnb._suite.parameters import OF_NOTEBOOK
+
+CLEAN = "sigma: 0.0001\ndraws: 7000\ncheckpoints: [500, 3000]\nrecompute: false\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **overrides):
+        file = tmp_path / "params.yaml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return plan.read_plan(str(file), overrides)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'sigma: 1e-4\ndraws: 7e3\ncheckpoints: "500,3000"\nrecompute: "False"',
+        "sigma: '1E-4'\ndraws: 7_000\ncheckpoints: 3000, 500\nrecompute: no",
+        "draws: 7000.0\ncheckpoints:\n  - 5e2\n  - '3000'\ndata_dir:",
+        "checkpoints: 5\nnotebooks:\n  mnist:\n    checkpoints: 500 3000",
+        b"\xef\xbb\xbf" + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "---\n# a comment\n\n" + CLEAN.replace("\n", "  # another\n"),
+    ],
+)
+def test_ordinary_spellings_give_the_same_run(content, read):
+    assert read(content) == read(CLEAN)
+
+
+def test_scalars_are_read_as_typed(read, tmp_path):
+    found = read("checkpoints: 0500\nseed: 12345678901234567891\ndata_dir: no")["mnist"]
+    assert (found.checkpoints, found.seed) == ((500,), 12345678901234567891)
+    assert found.data_dir.name == "no"
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "is empty"),
+        ("# only a comment\n", "is empty"),
+        ("sigma: 0.1\nseed: 1\nsigma: 0.2", "line 3: the key 'sigma' is repeated"),
+        ("sigma=0.1", "must hold `name: value` lines"),
+        ("sigma: [1\n", "line 2"),
+        ("# caf\xe9\nseed: 1".encode("latin-1"), "not UTF-8"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1"),
+        ("sigam: 0.1", "unknown parameter 'sigam': did you mean 'sigma'"),
+        ("notebooks:\n  mnist:\n    Draws: 5", "did you mean 'draws'"),
+        ("notebooks:\n  minst:", "unknown notebook 'minst': did you mean 'mnist'"),
+        ("notebooks: {}", "`notebooks` is empty"),
+        ("sigma: -1", "sigma=-1 .* at least 0"),
+        ("sigma: nan", "sigma=nan"),
+        ("sigma: 0,001", "sigma='0,001'"),
+        ("sigma:", "sigma=None"),
+        ("delta: 1", "delta=1 .* between 0 and 1"),
+        ("draws: 0", "draws=0 .* at least 1"),
+        ("draws: 10.5", "draws=10.5 .* whole"),
+        ("checkpoints: 4001", "checkpoints=4001 .* at most 4000"),
+        ("dataset: mnist\ncheckpoints: [5, 60001]", "checkpoints=60001 .* at most 60000"),
+        ("checkpoints: 1,500", r"write 1500 or \[1, 500\]"),
+        ("recompute: maybe", "recompute='maybe' .* true or false"),
+        ("dataset: cifar", "dataset='cifar' .* 'mnist-5k', 'mnist'"),
+        ("device: gpu", "device='gpu' .* 'cuda'"),
+    ],
+)
+def test_a_bad_file_is_named_in_one_line(content, message, read):
+    with pytest.raises(ValueError, match=message) as error:
+        read(content)
+    assert "params.yaml" in str(error.value) and "\n" not in str(error.value)
+
+
+def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monkeypatch):
+    monkeypatch.setenv("HCNB_DATA", "environment")
+    assert read("seed: 0")["mnist"].data_dir.name == "environment"
+    assert read("data_dir: file")["mnist"].data_dir.name == "file"
+    assert read("data_dir: file", data_dir="flag")["mnist"].data_dir.name == "flag"
+
+
+@pytest.mark.parametrize("name", plan.shipped_names())
+def test_shipped_files_are_valid(name):
+    assert len(plan.read_plan(name, {})["mnist"].checkpoints) == 4
+
+
+@pytest.mark.parametrize("notebook", OF_NOTEBOOK)
+def test_a_notebook_declares_exactly_its_parameters(notebook):
+    assert list(plan.defaults(notebook)) == [field.name for field in fields(OF_NOTEBOOK[notebook])]
+
+
+def test_a_reader_can_correct_a_typo_and_rerun():
+    namespace = plan.defaults("mnist") | {"In": ["# Parameters\nsigam = 0.1"], "sigam": 0.1}
+    with pytest.raises(ValueError, match="did you mean 'sigma'"):
+        guard.checked_parameters("mnist", namespace)
+    namespace["In"] += ["# Parameters\nsigma: float = 0.1", "my_own = 1"]
+    assert guard.checked_parameters("mnist", namespace | {"sigma": 0.1}).sigma == 0.1

@@ -1,0 +1,68 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hcnb
+from hcnb._files import atomic_write, read_arrays, write_arrays
+from hcnb._suite import experiment, paths, plan, tables
+from hcnb._suite.records import read_record, write_record
+
+# Written by the first release. It must open in every later one, so it is never regenerated.
+VERSION_1 = Path(__file__).parent / "record-v1.npz"
+
+
+def test_a_version_1_record_opens_whole():
+    record = read_record(VERSION_1)
+    assert np.asarray(record.matrix).tolist() == [[0] * 9, [1] * 9, [1, 0, 0] * 3]
+    assert (record.matrix.audit_size, record.matrix.misses.tolist()) == (16, [0] * 8 + [2])
+    assert (record.settings.labels, record.settings.sigma) == (2, 1e-4)
+    assert (record.network["error"], record.environment["hcnb"]) == (1 / 3, "0.1.0")
+
+
+def test_a_record_survives_writing(tmp_path):
+    record = read_record(VERSION_1)
+    write_record(tmp_path / "copy.npz", record)
+    copy = read_record(tmp_path / "copy.npz")
+    assert np.array_equal(copy.matrix, record.matrix) and copy.settings == record.settings
+    assert (
+        hcnb.risk_bounds(copy.matrix, 2).allowance == hcnb.risk_bounds(record.matrix, 2).allowance
+    )
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"header": json.dumps({"format": "hcnb-record", "version": 99})}, "version 99.*upgrade"),
+        ({"header": "[]"}, "not an hcnb record"),
+        ({"misses": np.zeros(3, int)}, "do not fit its header"),
+        ({"varying": np.array([7])}, "do not fit its header"),
+    ],
+)
+def test_an_unreadable_record_is_named(change, message, tmp_path):
+    write_arrays(tmp_path / "bad.npz", read_arrays(VERSION_1) | change)
+    with pytest.raises(ValueError, match=f"bad.npz .*{message}"):
+        read_record(tmp_path / "bad.npz")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "kept").write_text("old")
+    with pytest.raises(OSError, match="disk full"), atomic_write(tmp_path / "kept") as file:
+        file.write(b"half")
+        raise OSError("disk full")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_committed_results_follow_from_the_committed_records(tmp_path):
+    params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
+    tables.save_results(experiment.paper_scale(params), tmp_path)
+    files = list((tmp_path / "results").iterdir())
+    assert len(files) == 4
+    for file in files:
+        committed = paths.SHIPPED / "outputs" / "results" / file.name
+        ours, theirs = (json.loads(path.read_text()) for path in (file, committed))
+        assert (ours["format"], ours["version"]) == ("hcnb-result", 1)
+        for name in tables.NAMES:
+            assert ours[name] == pytest.approx(theirs[name], abs=1e-6)
