@@ -1,0 +1,156 @@
+"""Uniform bounds from the lecture "Uniform Bound" (IEMS 402, Northwestern), in NumPy and SciPy.
+
+Logarithms are natural. Rad is the empirical Rademacher complexity E sup_f mean_i s_i f(x_i), and
+the norm of a function is its root mean square over the n sample points.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import optimize
+from scipy.spatial.distance import cdist
+
+from hcnb import _checks
+
+__all__ = [
+    "covariance_bound",
+    "covering_number",
+    "discretization_bound",
+    "dudley_bound",
+    "finite_class_bound",
+    "greedy_cover",
+    "maurey_log_cover",
+    "packing_number",
+    "volume_log_cover",
+]
+
+_MOST_EXACT_POINTS = 200
+_SCALES = np.geomspace(1e-12, 1, 20_000)  # as shares of a class's radius
+
+
+def finite_class_bound(size: int, n: int, delta: float = 0.05) -> float:
+    """sqrt(ln(2 size / delta) / 2n), for `size` hypotheses with losses in [0, 1].
+
+    With probability 1 - delta, every risk is this close to its mean over n independent points.
+    The excess risk of the empirical minimiser is then at most twice this.
+
+    >>> round(finite_class_bound(1000, n=200), 4)
+    0.1628
+    """
+    size, n = _checks.whole_number("size", size), _checks.whole_number("n", n)
+    return math.sqrt((math.log(2 * size) - math.log(_checks.probability("delta", delta))) / (2 * n))
+
+
+def covering_number(points: ArrayLike, eps: float) -> int:
+    """The fewest closed Euclidean eps-balls, centred on some of the points, that cover them all.
+
+    `points` is (count, dimension), or (count,) on a line. It is exact, for up to 200 points.
+
+    >>> covering_number([0, 1, 2], eps=1)
+    1
+    """
+    return _best_subset(optimize.LinearConstraint(_within(points, eps), lb=1), sign=1)
+
+
+def packing_number(points: ArrayLike, eps: float) -> int:
+    """The most points that are pairwise more than eps apart; exact, for up to 200 points.
+
+    >>> packing_number([0, 1, 2], eps=1)
+    2
+    """
+    close = _within(points, eps)
+    others = close & ~np.eye(len(close), dtype=bool)
+    degree = others.sum(axis=1)  # choosing a point rules out all of its neighbours
+    return _best_subset(optimize.LinearConstraint(others + np.diag(degree), ub=degree), sign=-1)
+
+
+def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
+    """The indices of an eps-packing that no point can join, which is therefore an eps-cover."""
+    array, eps = _points(points), _checks.non_negative("eps", eps)
+    uncovered, centres = np.arange(len(array)), []
+    while len(uncovered):
+        centres.append(uncovered[0])
+        uncovered = uncovered[cdist(array[uncovered[:1]], array[uncovered])[0] > eps]
+    return np.array(centres)
+
+
+def volume_log_cover(dimension: int, eps: float) -> float:
+    """ln (1 + 2/eps)^d, which bounds ln N(eps) for any subset of a unit ball, in its own norm."""
+    dimension, eps = _checks.whole_number("dimension", dimension), _checks.positive("eps", eps)
+    return dimension * math.log1p(2 / eps)
+
+
+def maurey_log_cover(dimension: int, eps: float) -> float:
+    """ln (2d + 1)^ceil(1/eps^2), which bounds ln N(eps) for the unit l1 ball in the l2 norm."""
+    dimension, eps = _checks.whole_number("dimension", dimension), _checks.positive("eps", eps)
+    return math.ceil(eps**-2) * math.log(2 * dimension + 1)
+
+
+def discretization_bound(log_cover: Callable[[float], float], n: int, radius: float) -> float:
+    """Rad <= inf_a a + radius sqrt(2 ln N(a) / n), minimised over a fine grid.
+
+    `log_cover(a)` bounds ln N(a), and `radius` bounds the norm of every function in the class.
+    """
+    scales, roots = _root_entropies(log_cover, n, radius)
+    return float(np.min(scales + radius * math.sqrt(2) * roots))
+
+
+def dudley_bound(log_cover: Callable[[float], float], n: int, radius: float) -> float:
+    """Rad <= 12 int_0^radius sqrt(ln N(a) / n) da, with the arguments of `discretization_bound`.
+
+    The integral is an upper sum, and the chain stops at a = 1e-12 radius, at the price of 4a.
+    So the result is a bound even where N jumps.
+    """
+    scales, roots = _root_entropies(log_cover, n, radius)
+    return float(4 * scales[0] + 12 * np.diff(scales) @ roots[:-1])
+
+
+def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + math.sqrt(2)) -> float:
+    """max(t, t^2) with t = constant (sqrt(d) + s) / sqrt(n).
+
+    With probability 1 - 2 exp(-s^2) it bounds ||A A^T / n - I||, where A has n independent,
+    isotropic, sub-Gaussian columns. The default constant is proved for Gaussian columns only.
+    """
+    dimension, n = _checks.whole_number("dimension", dimension), _checks.whole_number("n", n)
+    s, constant = _checks.non_negative("s", s), _checks.positive("constant", constant)
+    t = constant * (math.sqrt(dimension) + s) / math.sqrt(n)
+    return max(t, t * t)
+
+
+def _root_entropies(
+    log_cover: Callable[[float], float], n: int, radius: float
+) -> tuple[np.ndarray, np.ndarray]:
+    n, scales = _checks.whole_number("n", n), _checks.positive("radius", radius) * _SCALES
+    entropies = np.array([log_cover(scale) for scale in scales.tolist()], dtype=float)
+    if not entropies.min() >= 0:
+        raise ValueError(f"log_cover returns {entropies.min()}: ln N must be at least 0")
+    return scales, np.sqrt(entropies / n)
+
+
+def _points(points: ArrayLike) -> np.ndarray:
+    array = np.asarray(points, dtype=float)
+    if array.ndim not in (1, 2) or array.size == 0 or not np.isfinite(array).all():
+        raise ValueError(
+            f"points has shape {array.shape}: it must be a non-empty list of finite numbers, "
+            "or of vectors of them"
+        )
+    return array.reshape(len(array), -1)
+
+
+def _within(points: ArrayLike, eps: float) -> np.ndarray:
+    array = _points(points)
+    if len(array) > _MOST_EXACT_POINTS:
+        raise ValueError(
+            f"points has {len(array)} rows: the exact search takes at most {_MOST_EXACT_POINTS}; "
+            "use greedy_cover for more"
+        )
+    return cdist(array, array) <= _checks.non_negative("eps", eps)
+
+
+def _best_subset(constraint: optimize.LinearConstraint, sign: int) -> int:
+    """The size of the smallest (sign 1) or largest (sign -1) subset that meets the constraint."""
+    ones = np.ones(constraint.A.shape[1])
+    best = optimize.milp(sign * ones, integrality=ones, bounds=(0, 1), constraints=constraint)
+    return round(sign * best.fun)
