@@ -1,11 +1,10 @@
 """Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg.blas import daxpy, dscal
+from scipy.linalg.blas import daxpy
 
 from hcnb._checks import whole_number
 from hcnb._maths.distributions import read_vertices
@@ -67,8 +66,12 @@ def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
 
 
 def _first_maximum(scores: np.ndarray) -> int:
-    top = scores.item(scores.argmax())
-    return int((scores >= top - _TIE * abs(top)).argmax())
+    best = int(scores.argmax())
+    top = scores.item(best)
+    tied = top - _TIE * abs(top)
+    if best and scores.item(scores[:best].argmax()) >= tied:  # rare, and slower to resolve
+        return int((scores >= tied).argmax())
+    return best
 
 
 def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
@@ -93,28 +96,30 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
         gap = target - rows.combine(shares * sigma / rows.norms)
         return rows.inner(gap) / rows.norms, float(np.mean(gap * target)), norm(gap) ** 2
 
-    shares = np.zeros(len(rows))
+    # The true shares and scores are `scale` times these, so shrinking them all is one product.
+    shares, scale = [0.0] * len(rows), 1.0
     shares[_first_maximum(target_scores)] = 1.0
-    scores, alignment, squared = state_at(shares)
+    scores, alignment, squared = state_at(np.array(shares))
     history, refresh_below, exact = [squared], _REFRESH * squared, (_EXACT_FIT * sigma) ** 2
     for _ in progress("Frank-Wolfe", range(m - 1)):
         if squared <= exact:
             break
         f = _first_maximum(scores)
         vertex_scores, vertex_alignment, vertex_squared = known.get(f) or state_at_vertex(f)
-        beyond = sigma * scores.item(f) - alignment  # <v_f - L, L - x>
+        beyond = sigma * scale * scores.item(f) - alignment  # <v_f - L, L - x>
         gain = beyond + squared  # <v_f - x, L - x>
         length = vertex_squared + 2 * beyond + squared  # ||v_f - x||^2
-        if not 0 < gain < length < math.inf:  # only rounding error is left
+        if not 0 < gain < length:  # only rounding error is left
             break
         gamma = gain / length
-        # BLAS calls work in place, with a third of NumPy's overhead on short vectors.
-        daxpy(vertex_scores, dscal(1 - gamma, scores), len(scores), gamma)
-        dscal(1 - gamma, shares)[f] += gamma
+        scale *= 1 - gamma
+        shares[f] += gamma / scale
+        daxpy(vertex_scores, scores, len(shares), gamma / scale)  # in place, with little overhead
         alignment += gamma * (vertex_alignment - alignment)
         squared -= gamma * gain
-        if squared < refresh_below:
-            scores, alignment, squared = state_at(shares)
+        if squared < refresh_below or scale < _REFRESH:
+            shares, scale = [scale * share for share in shares], 1.0
+            scores, alignment, squared = state_at(np.array(shares))
             refresh_below = _REFRESH * squared
         history.append(squared)
-    return shares, history
+    return scale * np.array(shares), history

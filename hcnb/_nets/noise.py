@@ -2,7 +2,7 @@
 
 Once few points are evaluated, drawing the normals is the largest cost of a draw. This kernel is
 Box-Muller on interleaved SFC64 generators, written so that it compiles to vector instructions.
-It uses only IEEE arithmetic, so every processor gives the same bits.
+It calls no maths library; processors differ only by the rounding of fused multiply-adds.
 """
 
 import math
@@ -18,7 +18,7 @@ _ATANH = tuple(_f32(1 / k) for k in (9, 7, 5, 3, 1))
 _SIN = tuple(_f32((-1) ** k / math.factorial(2 * k + 1)) for k in range(5, -1, -1))
 _COS = tuple(_f32((-1) ** k / math.factorial(2 * k)) for k in range(6, -1, -1))
 _ROOT_HALF_BITS = int(_f32(math.sqrt(0.5)).view(np.int32))
-_compiled = numba.njit(nogil=True, error_model="numpy")
+_compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 class Stream(IntEnum):
@@ -73,9 +73,9 @@ def _advance(a: np.ndarray, b: np.ndarray, c: np.ndarray, step: int, words: np.n
 def _box_muller(integers: np.ndarray, normals: np.ndarray) -> None:
     for lane in range(LANES):
         uniform = (abs(_f32(integers[lane])) + _f32(0.5)) * _f32(2.0**-31)
-        normals[lane] = np.sqrt(_f32(-2) * _log(uniform))
+        normals[lane] = _log(uniform)
     for lane in range(LANES):  # two short loops pipeline better than one long one
-        radius = normals[lane]
+        radius = np.sqrt(_f32(-2) * normals[lane])
         half_angle = _f32(integers[LANES + lane]) * _f32(math.pi * 2.0**-32)
         sin = half_angle * _polynomial(_SIN, half_angle * half_angle)
         cos = _polynomial(_COS, half_angle * half_angle)
@@ -85,7 +85,10 @@ def _box_muller(integers: np.ndarray, normals: np.ndarray) -> None:
 
 @_compiled
 def perturb(states: np.ndarray, mean: np.ndarray, std: np.ndarray, out: np.ndarray) -> None:
-    """Write mean + std * N(0, 1) to `out`, using up `states` from `lane_states`."""
+    """Write mean + std * N(0, 1) to `out`, using up `states` from `lane_states`.
+
+    A `std` that is the same everywhere may be cut to 2 * LANES entries, which saves reading it.
+    """
     words = np.empty(LANES, np.uint64)
     integers = words.view(np.int32)
     normals = np.empty(2 * LANES, np.float32)
@@ -93,6 +96,7 @@ def perturb(states: np.ndarray, mean: np.ndarray, std: np.ndarray, out: np.ndarr
         _advance(states[0], states[1], states[2], step, words)
         _box_muller(integers, normals)
         part = slice(start, start + 2 * LANES)
-        centre, scale, target = mean[part], std[part], out[part]
+        centre, target = mean[part], out[part]
+        scale = std[part] if len(std) == len(out) else std
         for i in range(len(target)):
             target[i] = centre[i] + scale[i] * normals[i]

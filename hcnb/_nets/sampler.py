@@ -10,9 +10,10 @@ from typing import Self, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from hcnb._nets.isolation import evaluation_copy, placement, trainable
-from hcnb._nets.noise import Stream, lane_states, perturb
+from hcnb._nets.noise import LANES, Stream, lane_states, perturb
 from hcnb._nets.posterior import Posterior
 from hcnb._nets.sample import Sample
 
@@ -21,29 +22,32 @@ Result = TypeVar("Result")
 Margins = Callable[[np.ndarray | None], np.ndarray]
 
 
+def _flatten(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviations, as `perturb` takes them."""
+    weights, (_, dtype) = trainable(posterior._model), placement(posterior._model)
+
+    def flat(tensors: Iterable[torch.Tensor]) -> np.ndarray:
+        parts = [tensor.detach().flatten().to("cpu", dtype) for tensor in tensors]
+        return np.concatenate([part.numpy() for part in (torch.empty(0, dtype=dtype), *parts)])
+
+    mean, std = flat(weights.values()), flat(posterior.std[name] for name in weights)
+    return mean, std[: 2 * LANES].copy() if (std == std[:1]).all() else std
+
+
 class Replica:
     """A copy of the model whose weights are views of one vector, which each draw overwrites."""
 
-    def __init__(self, posterior: Posterior) -> None:
-        self.model = evaluation_copy(posterior._model)
-        device, dtype = placement(self.model)
-        weights = trainable(self.model)
-
-        def flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-            parts = [tensor.detach().flatten().to("cpu", dtype) for tensor in tensors]
-            return torch.cat([torch.empty(0, dtype=dtype), *parts])
-
-        self._mean = flat(weights.values())
-        self._std = flat(posterior.std[name] for name in weights)
-        self._host = self._mean.clone()
-        self._live = self._host.to(device)
-        views = self._live.split([weight.numel() for weight in weights.values()])
-        for weight, view in zip(weights.values(), views, strict=False):
+    def __init__(self, model: nn.Module, mean: np.ndarray, std: np.ndarray) -> None:
+        self.model, self._mean, self._std = evaluation_copy(model), mean, std
+        self._host = torch.from_numpy(mean.copy())
+        self._live = self._host.to(placement(model)[0])
+        weights = trainable(self.model).values()
+        views = self._live.split([weight.numel() for weight in weights])
+        for weight, view in zip(weights, views, strict=False):
             weight.data = view.view(weight.shape)
 
     def draw(self, seed: int, stream: Stream, index: int) -> None:
-        states = lane_states(seed, stream, index)
-        perturb(states, self._mean.numpy(), self._std.numpy(), self._host.numpy())
+        perturb(lane_states(seed, stream, index), self._mean, self._std, self._host.numpy())
         if self._live is not self._host:
             self._live.copy_(self._host)
 
@@ -58,8 +62,9 @@ class Sampler:
         size = sum(weight.nbytes for weight in self._centre.parameters())
         workers = max(1, min(self._threads, _COPIES_BYTES // max(1, size)))
         self._idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
+        mean, std = _flatten(posterior)
         for _ in range(workers):
-            self._idle.put(Replica(posterior))
+            self._idle.put(Replica(self._centre, mean, std))
         self._pool = ThreadPoolExecutor(
             workers, initializer=torch.set_num_threads, initargs=(self._threads // workers,)
         )

@@ -34,6 +34,17 @@ def test_every_entry_matches_the_obvious_loop(build, classes, method):
     assert (matrix.audit_size, matrix.misses.sum()) == (16 if method == "screened" else 0, 0)
 
 
+@pytest.mark.parametrize("sigma", [2e-3, 3.0], ids=["one width", "several widths"])
+def test_weights_past_the_first_block_of_noise_get_their_own_width(sigma):
+    def wide(classes):
+        return nn.Sequential(nn.Linear(4, 300), nn.ReLU(), nn.Linear(300, classes))
+
+    posterior, data = small_problem(sigma, wide)
+    assert (posterior.std["2.weight"] < sigma).any() == (sigma == 3)
+    matrix = hcnb.loss_matrix(posterior, data, 10)
+    assert_same_apart_from_rounding(matrix, plain_margins(posterior, data, range(10)))
+
+
 def test_the_screen_finds_points_of_any_scale():
     model, (inputs, labels) = nn.Linear(4, 1, bias=False), points(4000)
     data = inputs * 10 ** (4 * torch.rand(4000, 1) - 1), labels
