@@ -18,6 +18,7 @@ __all__ = [
     "frank_wolfe",
     "loss_matrix",
     "risk_bounds",
+    "uniform",
 ]
 
 # Loaded on first use, so that `import hcnb` does not load torch.
@@ -28,12 +29,15 @@ _NEEDS_TORCH = {
 }
 
 if _TYPE_CHECKING:
+    from hcnb import uniform
     from hcnb._nets.hessian import diagonal_hessian
     from hcnb._nets.losses import loss_matrix
     from hcnb._nets.posterior import fit_posterior
 
 
 def __getattr__(name: str) -> object:
+    if name == "uniform":
+        return _import_module("hcnb.uniform")
     if name not in _NEEDS_TORCH:
         raise AttributeError(f"module 'hcnb' has no attribute {name!r}")
     return getattr(_import_module(_NEEDS_TORCH[name]), name)

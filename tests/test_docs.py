@@ -22,10 +22,9 @@ def test_an_example_runs_and_prints_bounds_that_say_something(code, capsys):
 
 
 def test_every_public_name_is_documented():
-    from hcnb import uniform
-
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    assert [name for name in (*hcnb.__all__, *uniform.__all__) if f"`{name}" not in text] == []
+    code = re.findall(r"`(?:hcnb\.)?(\w+)", text)
+    assert [name for name in (*hcnb.__all__, *hcnb.uniform.__all__) if name not in code] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -77,6 +77,7 @@ def branching(self, x):
         (branching, lambda: nn.LayerNorm(4)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_models_that_vmap_refuses_get_gauss_newton(wiring, build):
     model, data = Wired(wiring, a=build()), points(9, 4)
     expected = gauss_newton_diagonal(model, data[0])

@@ -56,8 +56,15 @@ def test_an_unknown_name_lists_the_shipped_ones(capsys):
     assert "(default, paper)" in capsys.readouterr().err
 
 
-def test_the_package_and_the_runner_do_not_load_torch():
-    program = "import sys, hcnb._suite.cli, hcnb._suite.experiment; print('torch' in sys.modules)"
+def test_the_package_the_runner_and_the_theory_notebook_do_not_load_torch():
+    imports = [
+        line
+        for cell in plan.read_notebook("theory").cells
+        for line in cell.source.splitlines()
+        if cell.cell_type == "code" and line.startswith(("import ", "from "))
+    ]
+    first = "import sys, hcnb._suite.cli, hcnb._suite.experiment; hcnb.uniform"
+    program = "\n".join([first, *imports, "print('torch' in sys.modules)"])
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 
 
