@@ -18,11 +18,11 @@ def _finite(value: object) -> float:
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
-        return int(value)  # exactly, even past the range of a float
-    if isinstance(value, Integral) or not (_finite(value) >= least and _finite(value).is_integer()):
+    # An integer never goes through a float, which could round it or overflow.
+    number = int(value) if isinstance(value, Integral) else _finite(value)
+    if isinstance(value, bool) or not (number >= least and number % 1 == 0):
         raise refuse(name, value, f"a whole number, at least {least}")
-    return int(_finite(value))
+    return int(number)
 
 
 def non_negative(name: str, value: object) -> float:

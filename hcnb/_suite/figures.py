@@ -23,7 +23,7 @@ _LOOKS: dict[str, dict[str, Any]] = {
     "direct": {"color": BLACK, "marker": "D", "markersize": 7, "fillstyle": "none", "lw": 0.8},
     "eer": {"color": GREEN, "marker": "o", "markersize": 4, "linestyle": "--"},
 }
-_DIGITS_PER_ROW = 8
+_DIGITS_PER_ROW, _MOST_DIGITS = 8, 24
 
 
 def bounds_against_labels(
@@ -96,9 +96,9 @@ def term_contributions(checkpoints: Sequence[Checkpoint], title: str) -> Figure:
     return figure
 
 
-def coreset_digits(data: Digits, weights: np.ndarray, title: str, most: int = 24) -> Figure:
+def coreset_digits(data: Digits, weights: np.ndarray, title: str) -> Figure:
     """The heaviest coreset points. N * w is how many points of the sample each stands for."""
-    heaviest = np.argsort(-weights, kind="stable")[: min(most, np.count_nonzero(weights))]
+    heaviest = np.argsort(-weights, kind="stable")[: min(_MOST_DIGITS, np.count_nonzero(weights))]
     lines = max(1, -(-len(heaviest) // _DIGITS_PER_ROW))
     figure, grid = plt.subplots(lines, _DIGITS_PER_ROW, figsize=(9, 0.5 + 1.4 * lines))
     for axes in grid.flat:

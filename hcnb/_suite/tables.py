@@ -1,22 +1,16 @@
-"""The numbers behind the figures, as text tables and as result files."""
+"""The numbers behind the figures, as text tables."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tabulate import tabulate
 
-from hcnb._files import atomic_write
 from hcnb._maths.bounds import GUARANTEES, Bounds
+from hcnb._suite.experiment import Checkpoint
 
-if TYPE_CHECKING:
-    from hcnb._suite.experiment import Checkpoint
-
-FORMAT, VERSION = "hcnb-result", 1
 NAMES = {
     "eer": "EER",
     "first_term": "first term",
@@ -46,7 +40,7 @@ def risks(bounds: Bounds) -> dict[str, float]:
     return {NAMES[name]: value for name, value in values.items()}
 
 
-def show_bounds(checkpoints: Sequence["Checkpoint"]) -> None:
+def show_bounds(checkpoints: Sequence[Checkpoint]) -> None:
     show(
         {
             "labels": c.labels,
@@ -58,7 +52,7 @@ def show_bounds(checkpoints: Sequence["Checkpoint"]) -> None:
     )
 
 
-def show_constants(checkpoints: Sequence["Checkpoint"]) -> None:
+def show_constants(checkpoints: Sequence[Checkpoint]) -> None:
     rows = [
         {
             "m": checkpoint.labels,
@@ -72,7 +66,7 @@ def show_constants(checkpoints: Sequence["Checkpoint"]) -> None:
     show(rows, ".3g")
 
 
-def show_networks(checkpoints: Sequence["Checkpoint"]) -> None:
+def show_networks(checkpoints: Sequence[Checkpoint]) -> None:
     show(
         {
             "labels": checkpoint.labels,
@@ -89,7 +83,7 @@ def show_networks(checkpoints: Sequence["Checkpoint"]) -> None:
 
 
 def show_findings(
-    checkpoints: Sequence["Checkpoint"], reported: Mapping[str, Mapping[int, float]]
+    checkpoints: Sequence[Checkpoint], reported: Mapping[str, Mapping[int, float]]
 ) -> None:
     """The paper's claims about one data set, each with a verdict computed from the results."""
     bounds = {checkpoint.labels: checkpoint.bounds for checkpoint in checkpoints}
@@ -117,23 +111,3 @@ def show_findings(
         {"the paper says": claim, "we measure": measured, "reproduces": "yes" if holds else "no"}
         for claim, measured, holds in findings
     )
-
-
-def save_results(checkpoints: Sequence["Checkpoint"], output_dir: Path) -> None:
-    for checkpoint in checkpoints:
-        record, bounds = checkpoint.record, checkpoint.bounds
-        result = {
-            "format": FORMAT,
-            "version": VERSION,
-            "settings": asdict(record.settings),
-            "delta": checkpoint.delta,
-            "m": checkpoint.labels,
-            **{name: getattr(bounds, name) for name in (*NAMES, "allowance", "epsilon")},
-            "constants": asdict(bounds.constants),
-            "coreset": {n: getattr(bounds.coreset, n) for n in ("size", "norm", "residual")},
-            "network": record.network,
-            "environment": record.environment,
-        }
-        name = f"{record.settings.file_name.removesuffix('.npz')}_delta{checkpoint.delta!r}.json"
-        with atomic_write(output_dir / "results" / name) as file:
-            file.write((json.dumps(result, indent=2) + "\n").encode())

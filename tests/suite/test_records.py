@@ -7,7 +7,7 @@ import pytest
 
 import hcnb
 from hcnb._files import atomic_write, read_arrays, write_arrays
-from hcnb._suite import experiment, paths, plan, tables
+from hcnb._suite import experiment, paths, plan, results, tables
 from hcnb._suite.records import read_record, write_record
 
 # Written by the first release. It must open in every later one, so it is never regenerated.
@@ -57,7 +57,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_the_committed_results_follow_from_the_committed_records(tmp_path):
     params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
-    tables.save_results(experiment.paper_scale(params), tmp_path)
+    results.save(experiment.paper_scale(params), tmp_path)
     files = list((tmp_path / "results").iterdir())
     assert len(files) == 4
     for file in files:

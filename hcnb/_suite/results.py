@@ -1,0 +1,32 @@
+"""Results: each checkpoint's unrounded numbers, as JSON. See docs/formats.md."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from hcnb._files import atomic_write
+from hcnb._suite.experiment import Checkpoint
+from hcnb._suite.tables import NAMES
+
+FORMAT, VERSION = "hcnb-result", 1
+
+
+def save(checkpoints: Sequence[Checkpoint], output_dir: Path) -> None:
+    for checkpoint in checkpoints:
+        record, bounds = checkpoint.record, checkpoint.bounds
+        result = {
+            "format": FORMAT,
+            "version": VERSION,
+            "settings": asdict(record.settings),
+            "delta": checkpoint.delta,
+            "m": checkpoint.labels,
+            **{name: getattr(bounds, name) for name in (*NAMES, "allowance", "epsilon")},
+            "constants": asdict(bounds.constants),
+            "coreset": {n: getattr(bounds.coreset, n) for n in ("size", "norm", "residual")},
+            "network": record.network,
+            "environment": record.environment,
+        }
+        name = f"{record.settings.file_name.removesuffix('.npz')}_delta{checkpoint.delta!r}.json"
+        with atomic_write(output_dir / "results" / name) as file:
+            file.write((json.dumps(result, indent=2) + "\n").encode())
