@@ -87,15 +87,15 @@ def show_findings(
 ) -> None:
     """The paper's claims about one data set, each with a verdict computed from the results."""
     bounds = {checkpoint.labels: checkpoint.bounds for checkpoint in checkpoints}
-    loosest = [b.bound_2 for b in bounds.values()]
+    loosest = [risks(b)["bound II"] for b in bounds.values()]
     gap = max(abs(c.bounds.eer - c.record.network["error"]) for c in checkpoints)
     share = max(b.coreset.size / labels for labels, b in bounds.items())
     steps = max(b.constants.log_beta * -labels for labels, b in bounds.items())
     findings = [
-        ("the bounds are below 1", f"largest: {max(loosest):.3f}", max(loosest) < 1),
+        ("the bounds are below 1", f"largest: {max(loosest):.4f}", max(loosest) < 1),
         (
             "they fall as labels are added",
-            f"bound II: {loosest[0]:.3f} to {loosest[-1]:.3f}",
+            f"bound II: {loosest[0]:.4f} to {loosest[-1]:.4f}",
             all(later < earlier for earlier, later in pairwise(loosest)),
         ),
         ("they are effectively deterministic", f"|EER - error| <= {gap:.5f}", gap < 1e-3),
@@ -104,9 +104,9 @@ def show_findings(
     ]
     for name, points in reported.items():
         for labels, value in points.items():
-            ours = getattr(bounds[labels], name)
+            ours = risks(bounds[labels])[NAMES[name]]
             claim = f"{NAMES[name]} is {value} at {labels:,} labels"
-            findings.append((claim, f"{ours:.3f}", math.isclose(ours, value, rel_tol=0.1)))
+            findings.append((claim, f"{ours:.4f}", math.isclose(ours, value, rel_tol=0.1)))
     show(
         {"the paper says": claim, "we measure": measured, "reproduces": "yes" if holds else "no"}
         for claim, measured, holds in findings
