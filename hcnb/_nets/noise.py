@@ -31,6 +31,8 @@ class Stream(IntEnum):
     SUBSET = 4
     INITIAL_WEIGHTS = 5
     BATCHES = 6
+    UNLABELLED_BATCHES = 7
+    VIEWS = 8
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
