@@ -30,8 +30,9 @@ notebooks: $(READY)
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 benchmark: $(READY)
-	$(BIN)python -m tests.benchmarks.speed
-	$(BIN)python -m tests.benchmarks.memory
+	for name in speed memory convolutions audit scale; do \
+		$(BIN)python -m tests.benchmarks.$$name || exit 1; \
+	done
 
 .venv/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hcnb needs Python 3.11 or newer: try make PYTHON=python3.11")'

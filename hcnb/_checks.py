@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+MOST_POINTS = 10_000_000  # for `certify` and `plan_audit`
+
 
 def refuse(name: str, value: object, allowed: str) -> ValueError:
     shown = value if isinstance(value, Real) else repr(value)
@@ -17,11 +19,13 @@ def _finite(value: object) -> float:
     return math.nan
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
+def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     # An integer never goes through a float, which could round it or overflow.
     number = int(value) if isinstance(value, Integral) else _finite(value)
     if isinstance(value, bool) or not (number >= least and number % 1 == 0):
         raise refuse(name, value, f"a whole number, at least {least}")
+    if number > most:
+        raise refuse(name, value, f"at most {most:,}")
     return int(number)
 
 

@@ -1,5 +1,7 @@
 """One look for every progress bar. Setting TQDM_DISABLE=1 turns them off."""
 
+import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,3 +11,8 @@ from tqdm import tqdm
 def progress(label: str, steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar that appears only if the work takes more than a moment."""
     return tqdm(steps, desc=label, delay=2, mininterval=1, leave=False, **options)
+
+
+def announce(message: str) -> None:
+    if not os.environ.get("TQDM_DISABLE"):
+        print(message, file=sys.stderr, flush=True)

@@ -5,3 +5,4 @@ notebooks:
     dataset: mnist-5k
     checkpoints: [100, 250, 500, 1000]
     draws: 1000
+  cifar100:

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from hcnb._nets.isolation import evaluation_copy
 from hcnb._nets.noise import Stream, lane_states, perturb
+from hcnb._nets.sample import logits
 
 
 def dense_frank_wolfe(losses, m, p=None):
@@ -35,7 +37,7 @@ def dense_frank_wolfe(losses, m, p=None):
 
 
 def drawn_model(posterior, seed, draw):
-    model = copy.deepcopy(posterior._model)
+    model = evaluation_copy(posterior._model)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     mean = nn.utils.parameters_to_vector(weights).detach()
     std = torch.cat([std.flatten() for std in posterior.std.values()])
@@ -53,7 +55,7 @@ def plain_margins(posterior, data, draws, seed=0, batch=1024):
     columns = []
     for draw in draws:
         model = drawn_model(posterior, seed, draw)
-        outputs = torch.cat([model(part) for part in inputs.split(batch)])
+        outputs = torch.cat([logits(model, part) for part in inputs.split(batch)])
         if outputs.shape[1] == 1:
             outputs = torch.cat([torch.zeros_like(outputs), outputs], dim=1)
         is_true = nn.functional.one_hot(labels, outputs.shape[1]).bool()

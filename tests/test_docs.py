@@ -15,7 +15,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_an_example_runs_and_prints_bounds_that_say_something(code, capsys):
+def test_an_example_runs_and_prints_bounds_that_say_something(code, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     exec(code, {})
     numbers = [float(text) for text in re.findall(r"\d\.\d+", capsys.readouterr().out)]
     assert numbers and all(0 < number < 0.5 for number in numbers)

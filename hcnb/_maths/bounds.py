@@ -78,6 +78,13 @@ def risk_bounds(
     return replace(max(each, key=lambda bounds: bounds.bound_1), **worst)
 
 
+def working_bytes(points: int, varying: int, draws: int) -> int:
+    """About the most that a 0-1 matrix and its bounds take, when this many of its rows vary."""
+    bits, vectors = varying * draws // 8, 8 * (12 * points + 30 * draws)
+    # The SVD and the kept Gram columns grow with the rows, up to caps of their own.
+    return 7 * bits + vectors + min(5 * 10**8, 48 * varying * max(varying, draws))
+
+
 def _checked_range(loss_range: Any) -> tuple[float, float]:
     try:
         low, high = map(float, loss_range)

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
 
+from hcnb._nets.gradients import per_point_gradients
 from hcnb._nets.isolation import evaluation_copy, isolated, trainable
 from hcnb._nets.noise import Stream, generator
 from hcnb._nets.reading import Data
-from hcnb._nets.sample import logits, not_a_number, read_sample
+from hcnb._nets.sample import Sample, logits, not_a_number, read_sample
 from hcnb._progress import progress
 
-_MOST_EXACT_CLASSES = 16
-_GRADIENT_ENTRIES = 2**24  # per-point gradient values held at once
+MOST_EXACT_CLASSES = 16
 
 
 def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
@@ -32,24 +31,36 @@ def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
     >>> diagonal_hessian(model, ([[1.0], [2.0]], [0, 1]))
     {'weight': tensor([[0.6250]])}
     """
-    with isolated(), torch.enable_grad():
-        model = evaluation_copy(model)
-        sample = read_sample(model, data)
-        totals = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
-        rng = generator(0, Stream.HESSIAN)
-        with progress("Hessian", total=len(sample), unit="point") as bar:
-            for inputs, _ in sample.batches(model):
-                _add_batch(model, inputs, totals, rng)
-                bar.update(len(inputs))
-    return {name: total / len(sample) for name, total in totals.items()}
+    with isolated():
+        centre = evaluation_copy(model)
+        return hessian_on(centre, read_sample(centre, data, original=model))
+
+
+@torch.enable_grad()
+def hessian_on(
+    model: nn.Module, sample: Sample, rows: np.ndarray | None = None
+) -> dict[str, Tensor]:
+    """The same for an `evaluation_copy`, with its data already read."""
+    model = evaluation_copy(model, share_memory=True)
+    totals = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
+    rng, count = generator(0, Stream.HESSIAN), len(sample if rows is None else rows)
+    with progress("Hessian", total=count, unit="point") as bar:
+        for inputs, _ in sample.batches(model, rows):
+            _add_batch(model, inputs, totals, rng, sample.shares.gradient_batch)
+            bar.update(len(inputs))
+    return {name: total.div_(count) for name, total in totals.items()}
 
 
 def _add_batch(
-    model: nn.Module, inputs: Tensor, totals: dict[str, Tensor], rng: np.random.Generator
+    model: nn.Module,
+    inputs: Tensor,
+    totals: dict[str, Tensor],
+    rng: np.random.Generator,
+    budget: int,
 ) -> None:
     outputs, layers = _traced_forward(model, inputs)
     shortcut = {name for names, _, _ in layers for name in names.values()}
-    others = {name: w.detach() for name, w in trainable(model).items() if name not in shortcut}
+    others = {name: w for name, w in trainable(model).items() if name not in shortcut}
     probes = [probe for _, _, probe in layers]
     for factor in _curvature_factors(outputs.detach(), rng):
         # A dense layer's gradient on one point is an outer product, and so is its square.
@@ -58,8 +69,10 @@ def _add_batch(
             for kind, name in names.items():
                 squared = slope.square()
                 totals[name] += squared.T @ squared_inputs if kind == "weight" else squared.sum(0)
-        if others:
-            _add_per_point(model, others, inputs, factor, totals)
+        stacks = per_point_gradients(model, others, inputs, factor, budget) if others else ()
+        for gradients in stacks:
+            for name, gradient in gradients.items():
+                totals[name] += gradient.square().sum(dim=0)
 
 
 def _curvature_factors(outputs: Tensor, rng: np.random.Generator) -> Iterator[Tensor]:
@@ -70,7 +83,7 @@ def _curvature_factors(outputs: Tensor, rng: np.random.Generator) -> Iterator[Te
         raise not_a_number("the training data")
     if classes == 1:
         yield (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
-    elif classes <= _MOST_EXACT_CLASSES:
+    elif classes <= MOST_EXACT_CLASSES:
         for c, one_hot in enumerate(torch.eye(classes).to(p)):
             yield p[:, c, None].sqrt() * (one_hot - p)
     else:
@@ -89,7 +102,7 @@ def _traced_forward(
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
 
     def record(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not arguments or output.shape[:-1] != (len(inputs),):
+        if not arguments or output.is_nested or output.shape[:-1] != (len(inputs),):
             return output
         probe = torch.zeros_like(output, requires_grad=True)
         calls.append((layer, arguments[0].detach().square(), probe))
@@ -125,37 +138,3 @@ def _count_uses(outputs: Tensor) -> Counter[int]:
                 seen.add(node)
                 pending.append(node)
     return uses
-
-
-def _add_per_point(
-    model: nn.Module,
-    weights: dict[str, Tensor],
-    inputs: Tensor,
-    factor: Tensor,
-    totals: dict[str, Tensor],
-) -> None:
-    def projected(weights: dict[str, Tensor], point: Tensor, direction: Tensor) -> Tensor:
-        output = functional_call(model, weights, (point[None].clone(),))
-        return (output.flatten() * direction).sum()
-
-    def one_at_a_time(points: Tensor, directions: Tensor) -> dict[str, Tensor]:
-        live = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
-        with torch.enable_grad():
-            each = [
-                torch.autograd.grad(
-                    projected(live, *pair), [*live.values()], materialize_grads=True
-                )
-                for pair in zip(points, directions, strict=True)
-            ]
-        return dict(zip(live, map(torch.stack, zip(*each, strict=True)), strict=True))
-
-    together = vmap(grad(projected), in_dims=(None, 0, 0))
-    chunk = max(1, _GRADIENT_ENTRIES // sum(weight.numel() for weight in weights.values()))
-    with torch.no_grad():
-        for points, directions in zip(inputs.split(chunk), factor.split(chunk), strict=True):
-            try:
-                gradients = together(weights, points, directions)
-            except RuntimeError:  # vmap refuses recurrent layers, and branches on a tensor's value
-                gradients = one_at_a_time(points, directions)
-            for name, gradient in gradients.items():
-                totals[name] += gradient.square().sum(dim=0)

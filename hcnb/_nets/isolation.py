@@ -9,23 +9,60 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
-def evaluation_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode, in float32 or better: half precision cannot resolve a small sigma."""
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}: model must be a torch.nn.Module")
+
+
+def evaluation_copy(model: nn.Module, share_memory: bool = False) -> nn.Module:
+    """A copy in eval mode, in float32 or better: half precision cannot resolve a small sigma.
+
+    With `share_memory`, its weights are new objects that view the model's. Gradients are taken on
+    such a copy, because a model that keeps its activations cannot be copied after that.
+    """
+    check_module(model)
     # deepcopy refuses computed tensors, such as the one that the older weight norm keeps.
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
         for module in model.modules()
-        for value in vars(module).values()
+        for value in tree_leaves(vars(module))
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    twin = copy.deepcopy(model, memo).eval()
+    if share_memory:
+        memo |= {id(w): nn.Parameter(w.data, w.requires_grad) for w in model.parameters()}
+    with torch.no_grad():  # TorchScript clones its weights, which then lose `requires_grad`
+        twin = copy.deepcopy(model, memo)
+    for weight, original in zip(twin.parameters(), model.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)
+    twin.eval()
+    for layer in twin.modules():
+        if isinstance(layer, nn.RNNBase) and type(layer) in (nn.RNN, nn.LSTM, nn.GRU):
+            layer.training, layer.dropout = True, 0.0  # the same function, which cuDNN can derive
     twin.zero_grad()
     is_double = any(weight.dtype == torch.float64 for weight in twin.parameters())
     return twin.double() if is_double else twin.float()
+
+
+class WithoutOriginal(TorchDispatchMode):
+    """Stop a copy that still runs the original's layers: they would get no noise."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        tensors = *original.named_parameters(), *original.named_buffers()
+        self._names = {id(tensor): name for name, tensor in tensors}
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if id(value) in self._names:
+                raise ValueError(
+                    f"model reaches {self._names[id(value)]} through a lambda, a closure or a "
+                    "global, so a copy of it would skip the noise: use a method or a submodule"
+                )
+        return func(*args, **(kwargs or {}))
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

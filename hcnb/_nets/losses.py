@@ -1,11 +1,15 @@
 """The 0-1 loss of every point on every posterior draw: plain, or screened and audited."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
 
 from hcnb._checks import one_of, whole_number
 from hcnb._files import Arrays, Snapshot
 from hcnb._maths.matrix import LossMatrix
 from hcnb._nets.isolation import isolated
+from hcnb._nets.linearised import block_draws, plan_linearisation, predicted_margins
 from hcnb._nets.noise import Stream, generator
 from hcnb._nets.posterior import Posterior
 from hcnb._nets.reading import Data
@@ -14,7 +18,7 @@ from hcnb._nets.sampler import Margins, Sampler
 from hcnb._nets.screen import find_band
 from hcnb._progress import progress
 
-_AUDIT_SIZE = 16
+AUDIT_SIZE = 16
 
 
 def loss_matrix(
@@ -23,7 +27,8 @@ def loss_matrix(
     """The N x J matrix of 0-1 losses of the points in `data` on J = `draws` posterior draws.
 
     Draw j depends on `seed` and j alone. "plain" evaluates every entry. "screened" evaluates the
-    points near the decision boundary, and audits 16 fresh random points on each draw, so that
+    points near the decision boundary; where weights are shared, as in convolutions, only on the
+    draws that a linear model cannot call. It audits 16 fresh random points on each draw, so that
     `risk_bounds` can allow for anything it missed. A tie between logits counts as an error.
     """
     return resumable_loss_matrix(posterior, data, draws, seed, method, Snapshot())
@@ -40,45 +45,41 @@ def resumable_loss_matrix(
     draws, seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
     method = one_of("method", method, ("screened", "plain"))
     with isolated(), Sampler(posterior, read_sample(posterior._model, data), seed) as sampler:
-        state = snapshot.load() or _start(sampler, method)
-        if len(state["misses"]) < draws:
-            state = _extend(sampler, state, draws, snapshot)
+        return complete(sampler, snapshot.load() or screen(sampler, method), draws, snapshot)
+
+
+def complete(sampler: Sampler, state: Arrays, draws: int, snapshot: Snapshot) -> LossMatrix:
+    if len(state["misses"]) < draws:
+        state = _extend(sampler, state, draws, snapshot)
     columns, misses = state["columns"][:draws], state["misses"][:draws]
     return LossMatrix._from_columns(
         state["wrong"], state["band"], columns, int(state["audit_size"]), misses
     )
 
 
-def _start(sampler: Sampler, method: str) -> Arrays:
+def screen(sampler: Sampler, method: str) -> Arrays:
+    """All that is fixed before the first draw. `wrong` is the centre's loss, if screened."""
     points = len(sampler.sample)
-    band, wrong = np.arange(points), np.zeros(points, bool)
-    if method == "screened" and points > _AUDIT_SIZE:
+    band, wrong, plan = np.arange(points), np.zeros(points, bool), {}
+    if method == "screened":
         margins = sampler.centre_margins()
-        band, wrong = find_band(sampler, margins), margins <= 0
-    return {
+        band, wrong = find_band(sampler, margins) if points > AUDIT_SIZE else band, margins <= 0
+        if 0 < len(band) < points:
+            plan = plan_linearisation(sampler, band, margins[band])
+    return plan | {
         "wrong": wrong,
         "band": band,
-        "audit_size": np.array(_AUDIT_SIZE if len(band) < points else 0),
+        "audit_size": np.array(AUDIT_SIZE if len(band) < points else 0),
         "columns": np.empty((0, (len(band) + 7) // 8), np.uint8),
         "misses": np.empty(0, np.int64),
     }
 
 
 def _extend(sampler: Sampler, state: Arrays, draws: int, snapshot: Snapshot) -> Arrays:
-    wrong, band, audit_size = state["wrong"], state["band"], int(state["audit_size"])
-    # Only here can the true loss exceed the stored one: the band is evaluated, and 1 is the most.
-    assumed_right = ~wrong
-    assumed_right[band] = False
-
-    def column(draw: int, margins_of: Margins) -> tuple[np.ndarray, int]:
-        audited = generator(sampler.seed, Stream.AUDIT, draw).integers(len(wrong), size=audit_size)
-        losses = margins_of(np.concatenate([band, audited[assumed_right[audited]]])) <= 0
-        return np.packbits(losses[: len(band)]), int(losses[len(band) :].sum())
-
     done = len(state["misses"])
     columns = np.pad(state["columns"], ((0, draws - done), (0, 0)))
     misses = np.pad(state["misses"], (0, draws - done))
-    results = sampler.map(Stream.DRAW, range(done, draws), column)
+    results = _columns(sampler, state, range(done, draws))
     bar = progress("Loss matrix", results, initial=done, total=draws, unit="draw")
     for draw, result in enumerate(bar, start=done):
         columns[draw], misses[draw] = result
@@ -86,3 +87,32 @@ def _extend(sampler: Sampler, state: Arrays, draws: int, snapshot: Snapshot) -> 
             state = state | {"columns": columns[: draw + 1], "misses": misses[: draw + 1]}
             snapshot.save(state)
     return state
+
+
+def _columns(sampler: Sampler, state: Arrays, draws: range) -> Iterator[tuple[np.ndarray, int]]:
+    """For each draw, the band's packed losses and the audit's misses."""
+    band, audit_size = state["band"], int(state["audit_size"])
+    # A point's place in the band, or just past it: first the always right, then the always wrong.
+    place = len(band) + state["wrong"].astype(np.int64)
+    place[band] = np.arange(len(band))
+
+    def column(
+        first: int, predicted: np.ndarray | None, draw: int, margins_of: Margins
+    ) -> tuple[np.ndarray, int]:
+        losses, unsure = np.ones(len(band), bool), np.ones(len(band), bool)
+        if predicted is not None:
+            guess = predicted[draw - first]
+            losses, unsure = guess <= 0, ~(np.abs(guess) > state["thresholds"])  # NaN is unsure
+        # Only here can the true loss exceed the stored one: the unsure are run, and 1 is the most.
+        assumed_right = np.append(~(losses | unsure), [True, False])
+        audited = generator(sampler.seed, Stream.AUDIT, draw).integers(len(place), size=audit_size)
+        rows = np.concatenate([band[unsure], audited[assumed_right[place[audited]]]])
+        losses[unsure], missed = np.split(margins_of(rows) <= 0, [np.count_nonzero(unsure)])
+        return np.packbits(losses), int(missed.sum())
+
+    size = block_draws(sampler, band) if "thresholds" in state else len(draws)
+    for start in range(0, len(draws), size):
+        block, predicted = draws[start : start + size], None
+        if "thresholds" in state:
+            predicted = predicted_margins(sampler, band, state["contests"], Stream.DRAW, block)
+        yield from sampler.map(Stream.DRAW, block, partial(column, block.start, predicted))

@@ -31,5 +31,8 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
 
 def posterior_from_hessian(model: nn.Module, hessian: dict[str, Tensor], sigma: float) -> Posterior:
     with isolated():
-        std = {name: diagonal.rsqrt().clamp(max=sigma) for name, diagonal in hessian.items()}
-        return Posterior(evaluation_copy(model), std, sigma)
+        return Posterior(evaluation_copy(model), widths(hessian, sigma), sigma)
+
+
+def widths(hessian: dict[str, Tensor], sigma: float) -> dict[str, Tensor]:
+    return {name: diagonal.rsqrt().clamp_(max=sigma) for name, diagonal in hessian.items()}

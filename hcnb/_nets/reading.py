@@ -1,25 +1,48 @@
 """Read a pair of arrays, a Dataset or a DataLoader once, in one fixed order."""
 
-from collections.abc import Iterable
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from hcnb._progress import progress
+
 Data = tuple[Any, ...] | list[Any] | torch_data.Dataset | torch_data.DataLoader
 _ALLOWED = "data must be an (inputs, labels) pair, or a Dataset or DataLoader of such pairs"
-_READ_BATCH = 256
+_READ_BATCH = 64
 
 
-def read_data(data: Data) -> tuple[torch.Tensor, torch.Tensor]:
-    """Inputs and labels, with one row for each point."""
+def check_size(data: Data, name: str, most_points: float) -> None:
+    """Refuse too many points before reading any. A stream of unknown length is checked as read."""
+    sized: Any = data[0] if isinstance(data, tuple | list) and data else data
+    if isinstance(data, torch_data.DataLoader):
+        is_stream = isinstance(data.dataset, torch_data.IterableDataset)
+        sized = data.dataset if is_stream else data.sampler
+    with suppress(TypeError):
+        _check_count(len(sized), name, most_points)
+
+
+def _check_count(count: int, name: str, most_points: float) -> None:
+    if count > most_points:
+        raise ValueError(f"{name} has {count:,} points or more: the limit is {most_points:,}")
+
+
+def read_data(
+    data: Data, most_bytes: float = math.inf, most_points: float = math.inf
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Inputs and labels, one row a point. A loader's inputs go to disk beyond `most_bytes`."""
     if type(data) is torch_data.TensorDataset:  # a subclass may transform its items
         data = data.tensors
-    if isinstance(data, torch_data.DataLoader):
-        inputs, labels = _join(_in_order(data))
-    elif isinstance(data, torch_data.Dataset):
-        inputs, labels = _join(torch_data.DataLoader(data, _READ_BATCH))
+    if isinstance(data, torch_data.Dataset):
+        inputs, labels = _join(torch_data.DataLoader(data, _READ_BATCH), most_bytes, most_points)
+    elif isinstance(data, torch_data.DataLoader):
+        inputs, labels = _join(_in_order(data), most_bytes, most_points)
     else:
         inputs, labels = _pair(data)
     if len(inputs) == 0:
@@ -48,13 +71,45 @@ def _tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
-def _join(batches: Iterable[Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    pairs = [_pair(batch) for batch in batches]
-    shapes = {tuple(inputs.shape[1:]) for inputs, _ in pairs}
-    if len(shapes) > 1:
-        raise ValueError(f"data has inputs of shapes {sorted(shapes)}: pad them to one shape")
-    inputs, labels = zip(*pairs or [(torch.empty(0), torch.empty(0))], strict=True)
-    return torch.cat(inputs), torch.cat(labels)
+def _join(
+    batches: Iterable[Any], most_bytes: float, most_points: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    labels: list[torch.Tensor] = []
+
+    def checked_inputs() -> Iterator[torch.Tensor]:
+        shapes, count = set(), 0
+        for inputs, some_labels in map(_pair, progress("Reading", iter(batches), unit="batch")):
+            shapes.add(tuple(inputs.shape[1:]))
+            if len(shapes) > 1:
+                raise ValueError(
+                    f"data has inputs of shapes {sorted(shapes)}: pad them to one shape"
+                )
+            _check_count(count := count + len(inputs), "data", most_points)
+            labels.append(some_labels.clone())  # a stream may reuse its buffers
+            yield inputs.clone()
+
+    held, size, remaining = [], 0, checked_inputs()
+    for part in remaining:
+        held.append(part)
+        if (size := size + part.nbytes) > most_bytes:
+            return _on_disk(chain(held, remaining), like=part), torch.cat(labels)
+    return (torch.cat(held), torch.cat(labels)) if held else (torch.empty(0), torch.empty(0))
+
+
+def _on_disk(parts: Iterable[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """Join the parts in a nameless temporary file, which lasts as long as the tensor."""
+    with tempfile.TemporaryFile() as file:
+        try:
+            for part in parts:
+                if part.dtype != like.dtype:
+                    raise ValueError(f"data mixes {like.dtype} and {part.dtype} inputs: use one")
+                file.write(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.flush()
+        except OSError as error:
+            error.add_note(f"while copying the data to {tempfile.gettempdir()}; TMPDIR moves it")
+            raise
+        mapped = torch.from_numpy(np.memmap(file, np.uint8))
+    return mapped.view(like.dtype).view(-1, *like.shape[1:])
 
 
 def _in_order(loader: torch_data.DataLoader) -> torch_data.DataLoader:

@@ -1,14 +1,18 @@
 """Labelled points checked against a classifier, and its margins on them."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from hcnb._nets.isolation import placement
+from hcnb._nets.isolation import WithoutOriginal, evaluation_copy, placement
+from hcnb._nets.memory import DEFAULT_SHARES, LEAST_BATCH, Shares, bytes_per_point
 from hcnb._nets.reading import Data, read_data
 
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
@@ -20,7 +24,10 @@ _PROBE_POINTS = 64
 class Sample:
     inputs: torch.Tensor
     labels: torch.Tensor  # class indices; 0 or 1 for a single logit
-    logit_count: int
+    classes: int
+    shares: Shares
+    point_bytes: int  # what the model allocates for each point
+    batch_size: int
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -30,19 +37,44 @@ class Sample:
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Copies of the inputs, which a model may overwrite, with labels, on the model's device."""
         index = torch.arange(len(self)) if rows is None else torch.from_numpy(rows)
-        for part in index.split(_batch_size(self.inputs)) if len(index) else ():
+        for start in range(0, len(index), self.batch_size):
+            part = index[start : start + self.batch_size]
             inputs = _as_input(model, self.inputs.index_select(0, part.to(self.inputs.device)))
             yield inputs, self.labels[part].to(inputs.device)
 
-    @torch.no_grad()
     def margins(self, model: nn.Module, rows: np.ndarray | None = None) -> np.ndarray:
         """The true logit minus the best other one. The 0-1 loss is 1 where this is not positive."""
-        parts = [_margin(logits(model, x), y) for x, y in self.batches(model, rows)]
-        margins = torch.cat(parts).cpu().numpy() if parts else np.empty(0)
-        if np.isnan(margins).any():
-            position = int(np.isnan(margins).argmax())
-            raise not_a_number(f"point {position if rows is None else rows[position]}")
-        return margins
+        return self._each(model, rows, lambda outputs, labels: _margin(outputs, labels)[None], 1)[0]
+
+    def predictions(self, model: nn.Module) -> "Predictions":
+        margins, classes, confidence = self._each(model, None, _predict, 3)
+        return Predictions(margins, classes.astype(np.int64), confidence)
+
+    @torch.no_grad()
+    def _each(
+        self,
+        model: nn.Module,
+        rows: np.ndarray | None,
+        measure: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        count: int,
+    ) -> np.ndarray:
+        """`count` values for each point, from its logits and label; the first is its margin."""
+        # Allocated once: small results kept between large temporaries would fragment the heap.
+        values = torch.empty(count, len(self if rows is None else rows), dtype=placement(model)[1])
+        for place, (inputs, labels) in enumerate(self.batches(model, rows)):
+            start = place * self.batch_size
+            values[:, start : start + len(labels)] = measure(logits(model, inputs), labels)
+        if (failed := values[0].isnan().numpy()).any():
+            raise not_a_number(
+                f"point {failed.argmax() if rows is None else rows[failed.argmax()]}"
+            )
+        return values.numpy()
+
+
+class Predictions(NamedTuple):
+    margins: np.ndarray
+    classes: np.ndarray
+    confidence: np.ndarray  # the log-odds of the predicted class, which read no label
 
 
 def not_a_number(where: str) -> ValueError:
@@ -52,11 +84,16 @@ def not_a_number(where: str) -> ValueError:
     )
 
 
-def logits(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+def logits(model: Callable[[torch.Tensor], object], inputs: torch.Tensor) -> torch.Tensor:
     """The model's output as (points, logits)."""
     output, count = model(inputs), len(inputs)
-    if not isinstance(output, torch.Tensor):
-        raise ValueError(f"model returns a {type(output).__name__}: it must return a tensor")
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    if not isinstance(output := getattr(output, "logits", output), torch.Tensor):
+        raise ValueError(
+            f"model returns a {type(output).__name__}: "
+            "it must return a tensor, or something with one named `logits`"
+        )
     # A model that squeezes its output also drops the batch axis of a single point.
     if output.ndim > 2 or not (output.shape[:1] == (count,) or (count == 1 and output.ndim < 2)):
         raise ValueError(
@@ -66,9 +103,21 @@ def logits(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     return output.reshape(count, -1)
 
 
-def read_sample(model: nn.Module, data: Data) -> Sample:
-    inputs, labels = read_data(data)
-    probe = _as_input(model, inputs[: min(_PROBE_POINTS, max(4, _batch_size(inputs)))])
+def read_sample(
+    model: nn.Module,
+    data: Data,
+    shares: Shares = DEFAULT_SHARES,
+    most_points: float = math.inf,
+    original: nn.Module | None = None,
+) -> Sample:
+    """`model` is an `evaluation_copy`, and `original` the user's own, if it was just made."""
+    inputs, labels = read_data(data, shares.data, most_points)
+    model, point = evaluation_copy(model, share_memory=True), _as_input(model, inputs[:1])
+    with WithoutOriginal(original) if original is not None else nullcontext():
+        point_bytes = bytes_per_point(lambda x: logits(model, x), point)
+    within = _BATCH_ENTRIES // max(1, inputs.shape[1:].numel()), shares.batches // point_bytes
+    batch_size = max(1, min(_LARGEST_BATCH, *within))
+    probe = _as_input(model, inputs[: min(_PROBE_POINTS, max(LEAST_BATCH, batch_size))])
     with torch.no_grad():
         first = logits(model, probe.clone())
         again = logits(model, probe[: max(2, len(probe) // 2)].clone())
@@ -84,11 +133,8 @@ def read_sample(model: nn.Module, data: Data) -> Sample:
             "with no final sigmoid or softmax",
             stacklevel=3,
         )
-    return Sample(inputs, _class_indices(labels.cpu(), first.shape[1]), first.shape[1])
-
-
-def _batch_size(inputs: torch.Tensor) -> int:
-    return min(_LARGEST_BATCH, max(1, _BATCH_ENTRIES // max(1, inputs.shape[1:].numel())))
+    indices = _class_indices(labels.cpu(), first.shape[1])
+    return Sample(inputs, indices, max(2, first.shape[1]), shares, point_bytes, batch_size)
 
 
 def _as_input(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
@@ -101,6 +147,15 @@ def _margin(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return (2 * labels - 1) * outputs[:, 0]
     true = outputs.gather(1, labels[:, None])[:, 0]
     return true - outputs.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
+
+
+def _predict(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    classes = outputs.argmax(dim=1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).long()
+    log_odds = outputs[:, 0].abs()
+    if outputs.shape[1] > 1:
+        others = outputs.scatter(1, classes[:, None], -torch.inf)
+        log_odds = outputs.amax(dim=1) - others.logsumexp(dim=1)
+    return torch.stack([_margin(outputs, labels), classes.to(outputs), log_odds])
 
 
 def _looks_like_probabilities(outputs: torch.Tensor) -> bool:

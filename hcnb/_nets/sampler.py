@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from hcnb._nets.isolation import evaluation_copy, placement, trainable
+from hcnb._nets.memory import tensor_bytes, trainable_bytes
 from hcnb._nets.noise import LANES, Stream, lane_states, perturb
 from hcnb._nets.posterior import Posterior
 from hcnb._nets.sample import Sample
 
-_COPIES_BYTES = 2**26  # for the threads' copies of the weights, together
 Result = TypeVar("Result")
 Margins = Callable[[np.ndarray | None], np.ndarray]
 
@@ -38,7 +38,7 @@ class Replica:
     """A copy of the model whose weights are views of one vector, which each draw overwrites."""
 
     def __init__(self, model: nn.Module, mean: np.ndarray, std: np.ndarray) -> None:
-        self.model, self._mean, self._std = evaluation_copy(model), mean, std
+        self.model, self._mean, self._std = evaluation_copy(model, share_memory=True), mean, std
         self._host = torch.from_numpy(mean.copy())
         self._live = self._host.to(placement(model)[0])
         weights = trainable(self.model).values()
@@ -57,14 +57,17 @@ class Sampler:
 
     def __init__(self, posterior: Posterior, sample: Sample, seed: int) -> None:
         self.sample, self.seed = sample, seed
-        self._centre = posterior._model
+        self.centre = evaluation_copy(posterior._model, share_memory=True)
         self._threads = torch.get_num_threads()
-        size = sum(weight.nbytes for weight in self._centre.parameters())
-        workers = max(1, min(self._threads, _COPIES_BYTES // max(1, size)))
+        copied = trainable_bytes(self.centre) + sum(map(tensor_bytes, self.centre.buffers()))
+        # With no gradient, a batch keeps at most about half of what it allocates.
+        each = copied + sample.batch_size * sample.point_bytes // 2
+        workers = max(1, min(self._threads, sample.shares.batches // max(1, each)))
         self._idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
-        mean, std = _flatten(posterior)
+        mean, self._std = _flatten(posterior)
+        self.weight_count = len(mean)
         for _ in range(workers):
-            self._idle.put(Replica(self._centre, mean, std))
+            self._idle.put(Replica(self.centre, mean, self._std))
         self._pool = ThreadPoolExecutor(
             workers, initializer=torch.set_num_threads, initargs=(self._threads // workers,)
         )
@@ -77,7 +80,16 @@ class Sampler:
         torch.set_num_threads(self._threads)
 
     def centre_margins(self) -> np.ndarray:
-        return self.sample.margins(self._centre)
+        return self.sample.margins(self.centre)
+
+    def write_noise(self, stream: Stream, draws: range, out: np.ndarray) -> None:
+        """Fill the rows of `out` with the draws' weights minus the centre's."""
+        zero = np.zeros_like(out[0])
+
+        def fill(index: int, row: np.ndarray) -> None:
+            perturb(lane_states(self.seed, stream, index), zero, self._std, row)
+
+        list(self._pool.map(fill, draws, out))
 
     def map(
         self, stream: Stream, draws: range, task: Callable[[int, Margins], Result]

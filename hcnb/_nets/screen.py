@@ -14,9 +14,18 @@ from hcnb._progress import progress
 
 # (pilots, half-width in spreads). Few pilots misjudge a spread, so early rounds keep more points.
 _ROUNDS = ((2, 40.0), (14, 12.0), (96, 6.0))
+BAND_SPREADS = _ROUNDS[-1][1]
 _POOLED_PILOTS, _POOLED_POINTS = 32, 128
-_ROUNDING = 1e-4
+PILOT_DRAWS = _POOLED_PILOTS + sum(pilots for pilots, _ in _ROUNDS)
+ROUNDING = 1e-4
 _USEFUL_SHARE = 0.75  # a wider band saves too little to be worth an allowance
+
+
+def screening_passes(band_share: float) -> float:
+    """About how many passes over all points it takes to find a band with this share of them."""
+    kept = [1.0] + [min(1.0, band_share * width / BAND_SPREADS) for _, width in _ROUNDS]
+    rounds = _ROUNDS[:1] if band_share > _USEFUL_SHARE else _ROUNDS
+    return 1 + sum(pilots * share for (pilots, _), share in zip(rounds, kept, strict=False))
 
 
 def find_band(sampler: Sampler, margins: np.ndarray) -> np.ndarray:
@@ -38,8 +47,8 @@ def find_band(sampler: Sampler, margins: np.ndarray) -> np.ndarray:
     floor = np.median(spreads(nearest, _POOLED_PILOTS)) / 2
     for pilots, width in _ROUNDS:
         spread = np.maximum(spreads(band, pilots), floor)
-        likely = np.count_nonzero(distance[band] <= _ROUNDS[-1][1] * spread + _ROUNDING)
+        likely = np.count_nonzero(distance[band] <= BAND_SPREADS * spread + ROUNDING)
         if likely > _USEFUL_SHARE * len(margins):
             return everything
-        band = band[distance[band] <= width * spread + _ROUNDING]
+        band = band[distance[band] <= width * spread + ROUNDING]
     return band

@@ -82,7 +82,8 @@ def _mapping(what: str, content: object) -> dict[str, Any]:
 
 
 def _resolve(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Parameters]:
-    sections = _mapping("`notebooks`", content.get("notebooks", {"mnist": None}))
+    implied = "cifar100" if content.get("dataset") == "cifar100" else "mnist"
+    sections = _mapping("`notebooks`", content.get("notebooks", {implied: None}))
     if not sections:
         raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(OF_NOTEBOOK)}")
     check_names("notebook", sections, OF_NOTEBOOK)

@@ -1,5 +1,6 @@
 """Records: a loss matrix with all that is needed to say where it came from. See docs/formats.md."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,8 +10,10 @@ import numpy as np
 
 from hcnb._files import Arrays, read_arrays, write_arrays
 from hcnb._maths.matrix import LossMatrix
+from hcnb._nets.recipe import Recipe
 
-FORMAT, VERSION = "hcnb-record", 1
+FORMAT, VERSION = "hcnb-record", 2
+_SCORES, _FLAGS = ("confidence", "second_opinion"), ("wrong", "labelled")
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,29 @@ class Settings:
     sigma: float
     draws: int
     seed: int
+    recipe: Recipe | None = None  # None stands for the paper's MNIST training
 
     @property
     def file_name(self) -> str:
+        name = f"{self.dataset}_{self.data_digest[:8]}"
+        if self.recipe:
+            kind = "supervised" if self.recipe.is_supervised else "muscle"
+            digest = hashlib.sha256(json.dumps(asdict(self.recipe)).encode()).hexdigest()
+            name += f"_{kind}-{digest[:8]}"
         return (
-            f"{self.dataset}_{self.data_digest[:8]}_labels{self.labels}_epochs{self.epochs}"
+            f"{name}_labels{self.labels}_epochs{self.epochs}"
             f"_sigma{self.sigma!r}_draws{self.draws}_seed{self.seed}.npz"
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The unperturbed network on each point: what it takes to replay an audit of its labels."""
+
+    confidence: np.ndarray  # the log-odds of its predicted class; they read no label
+    wrong: np.ndarray
+    labelled: np.ndarray  # whether the point's label was used in training
+    second_opinion: np.ndarray | None = None  # another network's log-odds of that same class
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +58,7 @@ class Record:
     matrix: LossMatrix
     network: dict[str, float]  # errors and curvature of the trained, unperturbed network
     environment: dict[str, str]
+    pool: Pool | None = None  # version 1 has none
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -59,6 +79,9 @@ def write_record(path: Path, record: Record) -> None:
         "bits": matrix._bits,
         "misses": matrix.misses,
     }
+    if pool := record.pool:
+        arrays |= {name: score for name in _SCORES if (score := getattr(pool, name)) is not None}
+        arrays |= {name: np.packbits(getattr(pool, name)) for name in _FLAGS}
     write_arrays(path, arrays, compress=True)
 
 
@@ -66,10 +89,11 @@ def read_record(path: Path) -> Record:
     arrays = read_arrays(path)
     try:
         header = json.loads(arrays["header"].item())
-        if (header["format"], header["version"]) == (FORMAT, VERSION):
-            settings = Settings(**header["settings"])
-            matrix = _matrix(arrays, header, settings.draws)
-            return Record(settings, matrix, header["network"], header["environment"])
+        if header["format"] == FORMAT and header["version"] in (1, VERSION):
+            recipe = header["settings"].pop("recipe", None)
+            settings = Settings(**header["settings"], recipe=recipe and Recipe(**recipe))
+            matrix, pool = _matrix(arrays, header, settings.draws), _pool(arrays, header["points"])
+            return Record(settings, matrix, header["network"], header["environment"], pool)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not an hcnb record ({error})") from None
     raise ValueError(
@@ -92,3 +116,13 @@ def _matrix(arrays: Arrays, header: dict[str, Any], draws: int) -> LossMatrix:
         raise ValueError("its arrays do not fit its header")
     always_wrong = np.unpackbits(flags, count=points).astype(bool)
     return LossMatrix(always_wrong, varying, bits, audit_size, misses)
+
+
+def _pool(arrays: Arrays, points: int) -> Pool | None:
+    if "confidence" not in arrays:
+        return None
+    scores = {name: arrays[name] for name in _SCORES if name in arrays}
+    flags = {name: np.unpackbits(arrays[name])[:points].astype(bool) for name in _FLAGS}
+    if {array.shape for array in (scores | flags).values()} != {(points,)}:
+        raise ValueError("its arrays do not fit its header")
+    return Pool(**scores, **flags)

@@ -9,7 +9,7 @@ from hcnb._files import atomic_write
 from hcnb._suite.experiment import Checkpoint
 from hcnb._suite.tables import NAMES
 
-FORMAT, VERSION = "hcnb-result", 1
+FORMAT, VERSION = "hcnb-result", 2
 
 
 def save(checkpoints: Sequence[Checkpoint], output_dir: Path) -> None:

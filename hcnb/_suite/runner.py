@@ -14,7 +14,7 @@ from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from hcnb._files import atomic_write
-from hcnb._suite.parameters import MnistParameters, Parameters
+from hcnb._suite.parameters import ExperimentParameters, Parameters
 from hcnb._suite.plan import read_notebook
 
 _SWEEP_TAGS = {"parameters", "sweep"}
@@ -34,7 +34,7 @@ class JobError(RuntimeError):
 
 def jobs(plan: Mapping[str, Parameters]) -> Iterator[Job]:
     for notebook, parameters in plan.items():
-        if isinstance(parameters, MnistParameters):
+        if isinstance(parameters, ExperimentParameters):
             for labels in parameters.checkpoints:
                 one = replace(parameters, checkpoints=(labels,))
                 yield Job(f"{parameters.dataset}-{labels}-labels", notebook, one, whole=False)

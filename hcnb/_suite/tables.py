@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import pairwise
 from typing import Any
 
 from tabulate import tabulate
@@ -82,32 +81,14 @@ def show_networks(checkpoints: Sequence[Checkpoint]) -> None:
     )
 
 
-def show_findings(
-    checkpoints: Sequence[Checkpoint], reported: Mapping[str, Mapping[int, float]]
-) -> None:
-    """The paper's claims about one data set, each with a verdict computed from the results."""
-    bounds = {checkpoint.labels: checkpoint.bounds for checkpoint in checkpoints}
-    loosest = [risks(b)["bound II"] for b in bounds.values()]
-    gap = max(abs(c.bounds.eer - c.record.network["error"]) for c in checkpoints)
-    share = max(b.coreset.size / labels for labels, b in bounds.items())
-    steps = max(b.constants.log_beta * -labels for labels, b in bounds.items())
-    findings = [
-        ("the bounds are below 1", f"largest: {max(loosest):.4f}", max(loosest) < 1),
-        (
-            "they fall as labels are added",
-            f"bound II: {loosest[0]:.4f} to {loosest[-1]:.4f}",
-            all(later < earlier for earlier, later in pairwise(loosest)),
-        ),
-        ("they are effectively deterministic", f"|EER - error| <= {gap:.5f}", gap < 1e-3),
-        ("the coreset is much smaller than m", f"at most {share:.0%} of m", share < 1 / 3),
-        ("the rate falls like beta^m", f"beta^m >= {math.exp(-steps):.6f}", steps > 1),
-    ]
-    for name, points in reported.items():
-        for labels, value in points.items():
-            ours = risks(bounds[labels])[NAMES[name]]
-            claim = f"{NAMES[name]} is {value} at {labels:,} labels"
-            findings.append((claim, f"{ours:.4f}", math.isclose(ours, value, rel_tol=0.1)))
+def show_control(checkpoints: Sequence[Checkpoint], controls: Sequence[Checkpoint]) -> None:
     show(
-        {"the paper says": claim, "we measure": measured, "reproduces": "yes" if holds else "no"}
-        for claim, measured, holds in findings
+        {
+            "labels": ours.labels,
+            "test error": (error := ours.record.network["test_error"]),
+            "supervised only": (alone := control.record.network["test_error"]),
+            "difference": f"{error - alone:+.4f}",
+            "control": control.source,
+        }
+        for ours, control in zip(checkpoints, controls, strict=True)
     )

@@ -3,10 +3,8 @@
 HCNB_DATA=folder python -m tests.benchmarks.memory
 """
 
-import re
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -14,12 +12,9 @@ import hcnb
 from hcnb._maths.matrix import LossMatrix
 from hcnb._suite import digits, plan, stages
 from hcnb._suite.records import Settings
+from tests.benchmarks.measuring import measured, megabytes
 
 TARGET_MB = 1000
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def checkpoint(data, params):
@@ -44,10 +39,7 @@ def main():
         print(f"{megabytes('VmRSS'):.0f} MB")
         peaks = []
         for work in (checkpoint, worst_matrix):
-            Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-            before = megabytes("VmRSS")
-            work(data, params)
-            peaks.append(megabytes("VmHWM") - before)
+            peaks.append(measured(work, data, params)[2])
             print(f"{work.__name__}: {peaks[-1]:.0f} MB more (target {TARGET_MB})")
     return 0 if max(peaks) < TARGET_MB else "A target was missed."
 

@@ -6,49 +6,29 @@ It uses the networks that `hcnb run paper` cached, and trains them if they are m
 """
 
 import sys
-import time
 
 import numpy as np
 import torch
 
 import hcnb
-from hcnb._suite import digits, plan, stages, tables
+from hcnb._suite import digits, networks, plan, tables
+from tests.benchmarks.measuring import disagreements, plain_seconds_per_draw, timed
 from tests.reference import dense_frank_wolfe, plain_margins
 
 LOSS_MATRIX_TARGET, FRANK_WOLFE_TARGET = 200, 250
 PLAIN_DRAWS, DENSE_ITERATIONS, WATCHED_POINTS = 8, 2000, 64
 
 
-def timed(function, *arguments, **options):
-    started = time.perf_counter()
-    result = function(*arguments, **options)
-    return result, time.perf_counter() - started
-
-
-def plain_seconds_per_draw(posterior, data):
-    """The fastest of four batch sizes and of the package's own plain method."""
-    seconds = {
-        batch: timed(plain_margins, posterior, data, [0], batch=batch)[1]
-        for batch in (256, 512, 1024, 2048)
-    }
-    best = min(seconds, key=seconds.get)
-    margins, loop = timed(plain_margins, posterior, data, range(PLAIN_DRAWS), batch=best)
-    _, packaged = timed(hcnb.loss_matrix, posterior, data, PLAIN_DRAWS, method="plain")
-    return margins, min(loop, packaged) / PLAIN_DRAWS
-
-
-def disagreements(losses, margins):
-    return int(((losses != (margins <= 0)) & (abs(margins) > 1e-4)).sum())
-
-
 def compare_loss_matrices(data, labels, params):
-    trained = stages.train_network(data, labels, params.epochs, params.seed, params)
+    trained = networks.train_network(data, labels, params.epochs, params.seed, params)
     posterior = hcnb.fit_posterior(trained.model, trained.train, params.sigma)
     matrix, fast = timed(hcnb.loss_matrix, posterior, data.full, params.draws)
-    margins, plain = plain_seconds_per_draw(posterior, data.full)
+    margins, plain = plain_seconds_per_draw(
+        posterior, data.full, PLAIN_DRAWS, (256, 512, 1024, 2048)
+    )
     losses = np.asarray(matrix)
     # A miss is likeliest just outside the points that flip, so those are checked on every draw.
-    distance = abs(stages.margins(trained.model, data.full))
+    distance = abs(networks.margins(trained.model, data.full))
     distance[matrix._varying] = np.inf
     watched = np.argsort(distance)[:WATCHED_POINTS]
     near = plain_margins(posterior, [part[watched] for part in data.full], range(params.draws))

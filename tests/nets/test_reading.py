@@ -116,7 +116,7 @@ def test_probabilities_get_a_warning(classes, last):
         (lambda self, x: nn.functional.dropout(self.a(x), training=True), "random in eval mode"),
         (lambda self, x: self.a(x - x.mean(dim=0)), "mixes the points of a batch"),
         (lambda self, x: (self.a(x),), "model returns a tuple"),
-        (lambda self, x: self.a(x).T, r"model returns shape \(3, 30\)"),
+        (lambda self, x: self.a(x).T, r"model returns shape \(3, 2\) for 2 points"),
     ],
 )
 def test_a_model_that_is_no_classifier_is_refused(wiring, message):

@@ -53,7 +53,7 @@ def test_a_failed_job_gives_its_cause_and_keeps_its_notebook(tmp_path, capsys):
 
 def test_an_unknown_name_lists_the_shipped_ones(capsys):
     assert cli.main(["run", "defualt"]) == 1
-    assert "(default, paper)" in capsys.readouterr().err
+    assert "(default, gpu, paper)" in capsys.readouterr().err
 
 
 def test_the_package_the_runner_and_the_theory_notebook_do_not_load_torch():

@@ -1,7 +1,5 @@
 import gzip
 import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -20,42 +18,20 @@ def archives(tiny_mnist):
 
 
 @pytest.fixture
-def mirror(archives, monkeypatch):
-    """A loopback mirror. `faults[name]` spoils one file."""
-    faults = {}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            name = self.path.lstrip("/")
-            fault, whole = faults.get(name), archives[name]
-            body = {"half": whole[: len(whole) // 2], "html": b"<html>Sign in</html>"}
-            self.send_response(403 if fault == "403" else 200)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body.get(fault, whole))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def mirror(archives, serve, monkeypatch):
+    address, faults = serve(archives)
     checksums = [(name, hashlib.md5(content).hexdigest()) for name, content in archives.items()]
-    monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"])
+    monkeypatch.setattr(MNIST, "mirrors", [address])
     monkeypatch.setattr(MNIST, "resources", checksums)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield faults
-    server.shutdown()
-    server.server_close()
+    return faults
 
 
 def test_the_embedded_digits_are_balanced_and_binary():
     data = digits.embedded()
     pixels, labels = data.full
     assert (pixels.shape, pixels.min(), pixels.max()) == ((5000, 784), 0, 1)
-    assert np.bincount(data.digits[: data.training_points]).tolist() == [400] * 10
-    assert set(data.digits[labels == 0]) == {0, 1, 2, 3, 4}
+    assert np.bincount(data.classes[: data.training_points]).tolist() == [400] * 10
+    assert set(data.classes[labels == 0]) == {0, 1, 2, 3, 4}
 
 
 def test_every_layout_gives_the_same_digits(data_dir, archives, mirror, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hcnb._nets.sampler import Replica
-from hcnb._suite import digits, experiment, plan, stages
+from hcnb._suite import digits, experiment, networks, plan, stages
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_a_record_is_written_then_used_unless_recompute_is_set(params):
 def test_each_stage_is_cached_under_its_own_inputs(params, monkeypatch):
     params = replace(params, recompute=True)
     (first,) = experiment.sweep(params)
-    forbid(monkeypatch, stages.mlp, "_step")
+    forbid(monkeypatch, networks.mlp, "_step")
     forbid(monkeypatch, stages, "diagonal_hessian")
     (wider,) = experiment.sweep(replace(params, sigma=0.02))
     assert len(wider.record.matrix._varying) > len(first.record.matrix._varying)
@@ -66,5 +66,5 @@ def test_the_committed_records_need_no_data_and_never_stand_in_for_other_data(pa
 
 def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="device='cuda:99' is not allowed"):
-        stages.pick_device("cuda:99")
-    assert stages.pick_device("auto").type == ("cuda" if torch.cuda.is_available() else "cpu")
+        networks.pick_device("cuda:99")
+    assert networks.pick_device("auto").type == ("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,9 +1,10 @@
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
 from hcnb._suite import guard, plan
 from hcnb._suite.parameters import OF_NOTEBOOK
+from hcnb._suite.profiles import PROFILES
 
 CLEAN = "sigma: 0.0001\ndraws: 7000\ncheckpoints: [500, 3000]\nrecompute: false\n"
 
@@ -67,6 +68,9 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("checkpoints: 1,500", r"write 1500 or \[1, 500\]"),
         ("recompute: maybe", "recompute='maybe' .* true or false"),
         ("dataset: cifar", "dataset='cifar' .* 'mnist-5k', 'mnist'"),
+        ("dataset: cifar100\ncheckpoints: 50001", "checkpoints=50001 .* at most 50000"),
+        ("dataset: cifar100\nprofile: large", "profile='large' .* 'cpu', 'gpu'"),
+        ("dataset: cifar100\npseudo_weight: -1", "pseudo_weight=-1 .* at least 0"),
         ("device: gpu", "device='gpu' .* 'cuda'"),
     ],
 )
@@ -85,7 +89,12 @@ def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monke
 
 @pytest.mark.parametrize("name", plan.shipped_names())
 def test_shipped_files_are_valid(name):
-    assert len(plan.read_plan(name, {})["mnist"].checkpoints) == 4
+    assert len(plan.read_plan(name, {})["cifar100"].checkpoints) == 4
+
+
+def test_a_flat_file_for_cifar_100_fills_in_its_profile(read):
+    (found,) = read("dataset: cifar100\nprofile: gpu\npseudo_weight: 5e-1\nepochs:").values()
+    assert found.recipe == replace(PROFILES["gpu"], pseudo_weight=0.5)
 
 
 @pytest.mark.parametrize("notebook", OF_NOTEBOOK)

@@ -10,7 +10,7 @@ from hcnb._files import atomic_write, read_arrays, write_arrays
 from hcnb._suite import experiment, paths, plan, results, tables
 from hcnb._suite.records import read_record, write_record
 
-# Written by the first release. It must open in every later one, so it is never regenerated.
+# Each was written by the release that began its version, and is never regenerated.
 VERSION_1 = Path(__file__).parent / "record-v1.npz"
 
 
@@ -20,6 +20,27 @@ def test_a_version_1_record_opens_whole():
     assert (record.matrix.audit_size, record.matrix.misses.tolist()) == (16, [0] * 8 + [2])
     assert (record.settings.labels, record.settings.sigma) == (2, 1e-4)
     assert (record.network["error"], record.environment["hcnb"]) == (1 / 3, "0.1.0")
+
+
+def test_a_version_2_record_opens_whole():
+    record = read_record(VERSION_1.with_name("record-v2.npz"))
+    assert np.array_equal(record.matrix, read_record(VERSION_1).matrix)
+    assert (record.settings.recipe.network, record.settings.recipe.threshold) == ("small", 0.5)
+    assert record.pool.confidence.tolist() == [5, 2, 0.25]
+    assert record.pool.second_opinion.tolist() == [4, -3, 1]
+    assert (record.pool.wrong.tolist(), record.pool.labelled.tolist()) == ([0, 1, 0], [1, 0, 1])
+
+
+def test_a_users_version_1_record_is_used_and_the_shipped_pool_fills_in(tmp_path):
+    params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
+    name = experiment.paper_settings("mnist")[2].file_name
+    arrays = read_arrays(paths.RECORDS / name)
+    header = json.loads(arrays["header"].item()) | {"version": 1, "environment": {"mine": "yes"}}
+    del header["settings"]["recipe"]
+    old = {key: arrays[key] for key in read_arrays(VERSION_1)} | {"header": json.dumps(header)}
+    write_arrays(tmp_path / "records" / name, old)
+    assert experiment.paper_scale(params, "mnist")[2].record.environment == {"mine": "yes"}
+    assert experiment.paper_pool(params, "mnist").labelled.sum() == 10000
 
 
 def test_a_record_survives_writing(tmp_path):
@@ -57,12 +78,13 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_the_committed_results_follow_from_the_committed_records(tmp_path):
     params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
-    results.save(experiment.paper_scale(params), tmp_path)
+    for dataset in ("mnist", "cifar100"):
+        results.save(experiment.paper_scale(params, dataset), tmp_path)
     files = list((tmp_path / "results").iterdir())
-    assert len(files) == 4
+    assert len(files) == 8
     for file in files:
         committed = paths.SHIPPED / "outputs" / "results" / file.name
         ours, theirs = (json.loads(path.read_text()) for path in (file, committed))
-        assert (ours["format"], ours["version"]) == ("hcnb-result", 1)
+        assert (ours["format"], ours["version"]) == ("hcnb-result", 2)
         for name in tables.NAMES:
             assert ours[name] == pytest.approx(theirs[name], abs=1e-6)

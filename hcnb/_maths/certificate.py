@@ -1,0 +1,92 @@
+"""What `certify` returns: a bound, with the sentence that says what it guarantees."""
+
+import html
+from dataclasses import asdict, dataclass, field
+from decimal import ROUND_CEILING, Decimal
+from typing import Any, Self
+
+import numpy as np
+
+from hcnb import _documents
+from hcnb._maths.bounds import Bounds
+from hcnb._maths.coreset import Coreset
+from hcnb._maths.rate import Constants
+
+FORMAT, VERSION = "hcnb-certificate", 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Certificate:
+    """`bounds.direct` is the guarantee, and `error` is the trained network's own, with no noise."""
+
+    bounds: Bounds
+    error: float
+    _facts: dict[str, Any] = field(repr=False)  # the groups that docs/formats.md lists
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the bound is no better than the error of guessing a class at random."""
+        return self.bounds.direct >= 1 - 1 / self._facts["model"]["classes"]
+
+    def _guarantee(self) -> str:
+        settings, points = self._facts["settings"], self._facts["full"]["points"]
+        chance = f"its {settings['draws']:,} random draws of the weights"
+        if self._facts["audit"]["size"]:
+            chance += " and their audit"
+        # Decimals, so that neither the confidence nor the bound is rounded in our favour.
+        confidence = (100 * (1 - Decimal(repr(settings["delta"])))).normalize()
+        bound = Decimal(self.bounds.direct).quantize(Decimal("0.0001"), ROUND_CEILING)
+        return (
+            f"With probability at least {confidence:f}% over {chance}, the randomised network "
+            f"(the trained weights plus Gaussian noise of standard deviation at most "
+            f"{settings['sigma']!r}) has an expected 0-1 error of at most {bound} on the "
+            f"{points:,} given points. This reads all {points:,} labels, and says nothing about "
+            "unseen data."
+        )
+
+    def _notes(self) -> list[str]:
+        model, misses = self._facts["model"], self._facts["audit"]["misses"]
+        guessing = 1 - 1 / model["classes"]
+        notes = {
+            f"VACUOUS: guessing at random has an error of {guessing:.4f}.": self.vacuous,
+            f"With no noise, the network's error on these points is {self.error:.4f}.": True,
+            f"{model['frozen_weights']:,} frozen weights were left unperturbed, and "
+            f"{model['perturbed_weights']:,} were perturbed.": model["frozen_weights"],
+            "Half-precision weights were upcast to float32, and the bound is about that "
+            "network: half precision cannot resolve a small noise.": model["upcast"],
+            f"The audit found {misses:,} errors that the fast path missed; the bound allows "
+            f"{self.bounds.allowance:.4f} for them.": misses,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def __repr__(self) -> str:
+        return "\n".join([self._guarantee(), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{html.escape(note)}</li>" for note in self._notes())
+        return f"<blockquote>{html.escape(self._guarantee())}</blockquote><ul>{items}</ul>"
+
+    def to_json(self, path: _documents.Location | None = None) -> str:
+        """The certificate as text for `hcnb.load`, which is also written to `path` if given."""
+        bounds, weights = asdict(self.bounds), self.bounds.coreset.weights
+        chosen = np.flatnonzero(weights)
+        coreset = bounds.pop("coreset") | {
+            "indices": chosen.tolist(),
+            "weights": weights[chosen].tolist(),
+            "residuals": self.bounds.coreset.residuals.tolist(),
+        }
+        content = {"guarantee": self._guarantee(), "error": self.error, "bounds": bounds}
+        return _documents.dump(FORMAT, VERSION, content | self._facts | {"coreset": coreset}, path)
+
+    @classmethod
+    def _from_content(cls, content: dict[str, Any]) -> Self:
+        stored, weights = dict(content["coreset"]), np.zeros(content["full"]["points"])
+        weights[stored["indices"]] = stored["weights"]
+        summary = (stored[name] for name in ("size", "norm", "residual"))
+        parts = {
+            "coreset": Coreset(weights, np.array(stored["residuals"], float), *summary),
+            "constants": Constants(**content["bounds"]["constants"]),
+        }
+        groups = ("settings", "model", "train", "full", "audit", "environment")
+        facts = {group: content[group] for group in groups}
+        return cls(Bounds(**content["bounds"] | parts), content["error"], facts)

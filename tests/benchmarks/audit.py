@@ -1,0 +1,77 @@
+"""The label audit's slack and speed on the recorded pools, and how its design was chosen.
+
+python -m tests.benchmarks.audit
+HCNB_DATA=folder python -m tests.benchmarks.audit choose
+"""
+
+import sys
+import time
+
+import numpy as np
+
+import hcnb
+from hcnb._suite import digits, experiment, networks, plan, replay, tables
+from hcnb._suite.records import Pool
+
+BUDGET, DELTA, TRIALS = 1000, 0.05, 20_000
+TARGET_RATIO, TARGET_SECONDS = 0.80, 2
+DESIGNS = [(0.04, 0.15), (0.05, 0.15), (0.05, 0.2), (0.07, 0.2), (0.1, 0.3), (0.15, 0.35)]
+
+
+def trials(pool, way):
+    """Plain repeated audits. A bound depends only on the strata's counts, so each is found once."""
+    bounds, found, slowest, known = {}, [], 0, pool.wrong[pool.labelled].sum()
+    for seed in range(TRIALS):
+        audit = hcnb.plan_audit(budget=BUDGET, labelled=pool.labelled, seed=seed, **way)
+        errors = pool.wrong[audit.indices]
+        if (outcome := tuple(audit._strata(errors))) not in bounds:
+            started = time.perf_counter()
+            bounds[outcome] = audit.bound(errors, known, DELTA)
+            slowest = max(slowest, time.perf_counter() - started)
+        found.append(bounds[outcome])
+    slacks = np.array(found) - pool.wrong.mean()
+    return {"slack": slacks.mean(), "too low": np.mean(slacks < 0), "slowest (s)": slowest}
+
+
+def measure(params):
+    pool = experiment.paper_pool(params, "mnist")
+    rows = {name: trials(pool, way) for name, way in replay.rankings(pool).items()}
+    ratios = {name: row["slack"] / rows["uniform"]["slack"] for name, row in rows.items()}
+    tables.show({"MNIST": name, **row, "ratio": ratios[name]} for name, row in rows.items())
+    pool = experiment.paper_pool(params, "cifar100")
+    uniform, own = (
+        replay.mean_slack(pool, BUDGET, DELTA, way, range(50))
+        for way in replay.rankings(pool).values()
+    )
+    print(f"CIFAR-100: slack {own:.4f} against {uniform:.4f} uniform: {own / uniform:.2f}")
+    slowest = max(row["slowest (s)"] for row in rows.values())
+    return 0 if ratios["own confidence"] <= TARGET_RATIO and slowest < TARGET_SECONDS else "Missed."
+
+
+def choose(params):
+    """Reads only the 10,000 training labels, never the audited pool's.
+
+    The networks train on 3,000 of them. The other 7,000, repeated, stand in for a pool.
+    """
+    data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
+    trained = networks.train_network(data, 3000, params.epochs, params.seed, params)
+    predicted = networks.predictions(trained.model, data.full)
+    opinion = networks.second_opinion(data, predicted.classes, 3000, params.seed, params)
+    rows = np.resize(networks.mlp.nested_subset(60000, 10000, params.seed)[3000:], 60000)
+    pool = Pool(predicted.confidence[rows], predicted.margins[rows] <= 0, np.zeros(60000, bool))
+
+    def slack(confidence, design):
+        way = {"confidence": confidence, "design": design}
+        return replay.mean_slack(pool, BUDGET, DELTA, way, range(40))
+
+    uniform = slack(pool.confidence, "uniform")
+    scores = {"own confidence": pool.confidence, "second opinion": opinion[rows]}
+    tables.show(
+        {"design": design} | {name: slack(s, design) / uniform for name, s in scores.items()}
+        for design in DESIGNS
+    )
+
+
+if __name__ == "__main__":
+    command = choose if sys.argv[1:] == ["choose"] else measure
+    sys.exit(command(plan.read_plan("paper", {"device": "cpu"})["mnist"]))

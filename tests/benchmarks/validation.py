@@ -1,0 +1,48 @@
+"""Score changes to the CPU recipe on 5,000 training images. The test split is never read.
+
+    HCNB_DATA=folder python -m tests.benchmarks.validation LABELS '{}' '{epochs: 2, cutout: 0}'
+
+The validation images are left out of the unlabelled ones too.
+"""
+
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+import yaml
+
+from hcnb._files import Snapshot
+from hcnb._nets import convnets, mlp, semi_supervised
+from hcnb._nets.sample import read_sample
+from hcnb._suite import cifar, parameters
+from hcnb._suite.profiles import PROFILES
+
+VALIDATION_POINTS = 5000
+
+
+def main(labels, *changes):
+    folder = parameters.data_folder("")
+    data = cifar.on_disk(folder) or cifar.download(folder)
+    order = mlp.nested_subset(data.training_points, data.training_points, seed=0)
+    images, classes = (torch.from_numpy(part[order]) for part in data.full)
+    del data
+    labelled = images[: int(labels)], classes[: int(labels)]
+    held_out = images[-VALIDATION_POINTS:], classes[-VALIDATION_POINTS:]
+    for change in changes:
+        recipe, started = replace(PROFILES["cpu"], **yaml.safe_load(change)), time.monotonic()
+        model = convnets.initial_convnet(recipe.network, 3, cifar.CLASSES, seed=0)
+        terms = semi_supervised.train(
+            model, labelled, images[:-VALIDATION_POINTS], recipe, 0, Snapshot()
+        )
+        error = np.mean(read_sample(model, held_out).margins(model) <= 0)
+        print(
+            f"{labels} labels, {change}: error {error:.4f} in {time.monotonic() - started:.0f} s; "
+            f"last terms {np.round(terms[-50:].mean(axis=0), 3)}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
