@@ -18,10 +18,10 @@ DRAWS, TARGET_MB = 1000, 2000
 
 
 def from_torchvision(images, labels):
-    """One short pass of SGD. All 11 million weights are perturbed."""
+    """Five passes of SGD. All 11 million weights are perturbed."""
     model = torchvision.models.resnet18(num_classes=cifar.CLASSES)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    for batch in zip(images.split(100), labels.split(100), strict=True):
+    for batch in 5 * [*zip(images.split(100), labels.split(100), strict=True)]:
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
         optimiser.step()
@@ -53,8 +53,7 @@ def main(source):
     images, split = images.permute(0, 3, 1, 2), data.training_points
     fit, count = {"torchvision": (from_torchvision, 1000), "timm": (from_timm, 5000)}[source]
     train, full = (images[:count], labels[:count]), (images[split:], labels[split:])
-    options = {"sigma": 1e-4 if source == "timm" else 1e-5, "draws": DRAWS}
-    certificate, seconds, peak = measured(hcnb.certify, fit(*train), train, full, **options)
+    certificate, seconds, peak = measured(hcnb.certify, fit(*train), train, full, draws=DRAWS)
     print(f"{certificate}\n{seconds:.0f} s and {peak:.0f} MB (target {TARGET_MB})")
     return 0 if peak < TARGET_MB else "A target was missed."
 
