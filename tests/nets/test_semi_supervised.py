@@ -68,7 +68,8 @@ def test_each_weight_reaches_the_network(weight):
 
 
 def test_the_control_sees_no_unlabelled_image():
-    recipe, model = replace(PROFILES["cpu"], **TINY).supervised(), initial_convnet("small", 3, 2, 0)
+    recipe = replace(PROFILES["cpu"], **TINY, learning_rate=0.01).supervised()  # a tiny batch
+    model = initial_convnet("small", 3, 2, seed=0)
     labelled = torch.randn(4, 16, 16, 3), torch.arange(4) % 2
     poisoned = torch.full((40, 16, 16, 3), torch.nan)
     history = semi_supervised.train(model, labelled, poisoned, recipe, 0, _files.Snapshot())
