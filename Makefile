@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(filter .venv/bin/,$(BIN)),.venv/.ready)
 
-.PHONY: run test lint lab paper notebooks benchmark
+.PHONY: run test lint test-install lab paper notebooks benchmark
 
 run: $(READY)
 	$(BIN)hcnb run default
@@ -15,6 +15,11 @@ lint: $(READY)
 	$(BIN)ruff check .
 	$(BIN)ruff format --check .
 	$(BIN)mypy hcnb
+
+# From a wheel, or with FROM=git from the last commit, into an environment outside the checkout.
+FROM ?= wheel
+test-install: $(READY)
+	$(BIN)python -m tests.installed $(FROM)
 
 lab: $(READY)
 	$(BIN)jupyter lab notebooks
@@ -30,7 +35,7 @@ notebooks: $(READY)
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 benchmark: $(READY)
-	for name in speed memory convolutions audit scale; do \
+	for name in speed memory convolutions audit scale workers; do \
 		$(BIN)python -m tests.benchmarks.$$name || exit 1; \
 	done
 

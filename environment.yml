@@ -5,6 +5,9 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - dask-core>=2025.1
+  - distributed>=2025.1
+  - filelock>=3.13
   - jupyter>=1.0
   - matplotlib-base>=3.8
   - mlxtend>=0.23
@@ -13,6 +16,7 @@ dependencies:
   - numba>=0.60
   - numpy>=2.0
   - papermill>=2.6
+  - pillow>=10.0
   - pytest>=8.0
   - pytorch-cpu>=2.9
   - pyyaml>=6.0
@@ -22,6 +26,7 @@ dependencies:
   - tqdm>=4.66
   - hypothesis>=6.100
   - mypy>=1.11
+  - psutil>=5.9
   - ruff>=0.6
   - make
   - pip

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hcnb._files import atomic_write
+from hcnb._files import write_text
 
 Location = str | os.PathLike[str]
 
@@ -22,8 +22,7 @@ def dump(
         file = Path(path).expanduser()
         if not replace and file.is_file() and file.read_bytes() not in (b"", text.encode()):
             raise ValueError(f"{file} already holds something else: load it, or choose a new name")
-        with atomic_write(file) as out:
-            out.write(text.encode())
+        write_text(file, text)
     return text
 
 

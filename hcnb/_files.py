@@ -1,12 +1,13 @@
 """Atomic writes, array files without pickle, and the snapshots that long stages resume from."""
 
+import os
 import time
 import uuid
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,19 +15,32 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 SNAPSHOT_SECONDS = 10.0
+PARTIAL_SUFFIX = ".hcnb-partial"
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())  # a network disk may report that it is full only now
         partial.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool = False) -> None:
@@ -60,6 +74,13 @@ class Snapshot:
         except ValueError as error:
             warnings.warn(f"{error}; computing it again", stacklevel=2)
             return None
+
+    def load_or(self, compute: Callable[[], Arrays]) -> Arrays:
+        """For a stage that has no state short of its result."""
+        saved = self.load()
+        if saved is None:
+            self.save(saved := compute())
+        return saved
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= SNAPSHOT_SECONDS

@@ -6,3 +6,4 @@ notebooks:
     checkpoints: [100, 250, 500, 1000]
     draws: 1000
   cifar100:
+  ablations:

@@ -12,7 +12,7 @@ _BET_WEIGHTS = np.array([1 / 2, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
 _ROUND_UP = 1e-12
 
 
-def _upper_root(rising: Callable[[float], float], low: float) -> float:
+def upper_root(rising: Callable[[float], float], low: float) -> float:
     """Where `rising` reaches 0 in [low, 1], rounded up; 1 if it never does."""
     high = 1 - _ROUND_UP
     if low >= high or rising(high) <= 0:
@@ -27,7 +27,7 @@ def kl_upper(q: float, c: float) -> float:
     >>> round(kl_upper(0.03, 0.01), 8)
     0.06059976
     """
-    return _upper_root(lambda x: rel_entr(q, x) + rel_entr(1 - q, 1 - x) - c, q)
+    return upper_root(lambda x: rel_entr(q, x) + rel_entr(1 - q, 1 - x) - c, q)
 
 
 def mean_upper(samples: np.ndarray, delta: float) -> float:
@@ -47,7 +47,7 @@ def mean_upper(samples: np.ndarray, delta: float) -> float:
             wealth = (np.log(factors) * counts).sum(axis=1)
         return float(np.logaddexp.reduce(wealth + np.log(_BET_WEIGHTS))) + math.log(delta)
 
-    return _upper_root(log_evidence, 0.0)
+    return upper_root(log_evidence, 0.0)
 
 
 def gram_error(points: int, draws: int, delta: float) -> float:

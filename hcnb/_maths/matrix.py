@@ -1,6 +1,6 @@
 """The compact 0-1 loss matrix, with the audit of the screen that made it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -44,6 +44,12 @@ class LossMatrix:
             losses = np.unpackbits(columns[:, start : start + _BYTES_PER_BLOCK], axis=1)
             blocks.append(np.packbits(losses[:, kept].T, axis=1))
         return cls(always_wrong, band[varies], np.concatenate(blocks), audit_size, misses)
+
+    def _first_draws(self, count: int) -> Self:
+        """The matrix that a run of `count` draws would give, with that much of the audit."""
+        count = min(count, self.shape[1])
+        bits = np.packbits(np.unpackbits(self._bits, axis=1, count=count), axis=1)
+        return replace(self, _bits=bits, misses=self.misses[:count])
 
     @property
     def shape(self) -> tuple[int, int]:

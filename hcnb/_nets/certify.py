@@ -71,18 +71,22 @@ def certify(
                 for name, sample in zip(("train", "full"), samples, strict=True)
             },
         }
-        matrix, error = _audited_matrix(centre, samples[0], samples[1], settings, memory_gb)
+        matrix, error = _audited_matrix(centre, samples[0], samples[1], settings, memory_gb, fixed)
     facts["audit"] = {"size": matrix.audit_size, "misses": int(matrix.misses.sum())}
     facts["environment"] = environment(placement(centre)[0])
     return Certificate(risk_bounds(matrix, len(samples[0]), delta=settings["delta"]), error, facts)
 
 
 def _audited_matrix(
-    centre: nn.Module, train: Sample, full: Sample, settings: dict[str, Any], memory_gb: float
+    centre: nn.Module,
+    train: Sample,
+    full: Sample,
+    settings: dict[str, Any],
+    memory_gb: float,
+    fixed: int,
 ) -> tuple[LossMatrix, float]:
     """The loss matrix, and the centre's own error."""
     sigma, draws = settings["sigma"], settings["draws"]
-    fixed = memory.fixed_bytes(centre)
     activations = memory.LEAST_BATCH * max(train.point_bytes, full.point_bytes)
     _require(memory_gb, fixed + activations, "the weights and this model's activations")
     _require(memory_gb, fixed + working_bytes(len(full), 0, draws), f"{len(full):,} points")

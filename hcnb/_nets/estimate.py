@@ -14,7 +14,7 @@ from hcnb._nets.noise import Stream
 from hcnb._nets.posterior import Posterior
 from hcnb._nets.sample import Sample
 from hcnb._nets.sampler import Sampler
-from hcnb._nets.screen import BAND_SPREADS, PILOT_DRAWS, screening_passes
+from hcnb._nets.screen import BAND_SPREADS, PILOT_DRAWS, screening_passes, spreads_of
 
 _TRIAL_SECONDS = 0.25
 _TRIAL_PILOTS = range(2**31, 2**31 + 4)
@@ -68,9 +68,8 @@ def _seconds_per_point(
 def _band_share(sampler: Sampler, rows: np.ndarray) -> float:
     """The band may hold none of these few rows, so its share is scaled from the nearest ones."""
     margins = sampler.sample.margins(sampler.centre, rows)
-    moved = [*sampler.map(Stream.PILOT, _TRIAL_PILOTS, lambda _, margins_of: margins_of(rows))]
+    spreads = spreads_of(sampler, rows, margins, _TRIAL_PILOTS)
     with np.errstate(divide="ignore", invalid="ignore"):
-        spreads = np.sqrt(np.mean(np.square(moved - margins, dtype=float), axis=0))
         distances = np.sort(np.nan_to_num(np.abs(margins) / spreads, nan=np.inf))
     rank = min(_NEAREST, len(rows))
     if distances[rank - 1] <= BAND_SPREADS:

@@ -14,18 +14,17 @@ from hcnb._nets.isolation import isolated, placement
 from hcnb._nets.noise import Stream, generator
 from hcnb._progress import progress
 
-_WIDTHS = (784, 600, 600, 600, 1)
+_PIXELS = 784
 _INITIAL_STD, _INITIAL_CUT, _FIRST_BIAS = 0.04, 2.0, 0.1
-_BATCH = 100
 _SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.0}
 _SGD |= {"dampening": 0.0, "nesterov": False, "maximize": False}
 
 
-def initial_mlp(seed: int) -> nn.Sequential:
-    """Three hidden ReLU layers of 600 and one logit, with truncated normal weights."""
+def initial_mlp(seed: int, depth: int = 3, width: int = 600) -> nn.Sequential:
+    """`depth` hidden ReLU layers and one logit, with truncated normal weights."""
     rng = generator(seed, Stream.INITIAL_WEIGHTS)
     layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(_WIDTHS):
+    for inputs, outputs in pairwise((_PIXELS, *[width] * depth, 1)):
         quantiles = rng.uniform(ndtr(-_INITIAL_CUT), ndtr(_INITIAL_CUT), (outputs, inputs))
         layer = nn.Linear(inputs, outputs, device="meta")
         layer.weight = nn.Parameter(torch.from_numpy(_INITIAL_STD * ndtri(quantiles)).float())
@@ -40,7 +39,12 @@ def nested_subset(pool: int, size: int, seed: int) -> np.ndarray:
 
 
 def train(
-    model: nn.Module, data: tuple[Tensor, Tensor], epochs: int, seed: int, snapshot: Snapshot
+    model: nn.Module,
+    data: tuple[Tensor, Tensor],
+    epochs: int,
+    seed: int,
+    snapshot: Snapshot,
+    batch_size: int = 100,
 ) -> nn.Module:
     """SGD on the cross-entropy, in place. A resumed run ends with the same weights."""
     device, _ = placement(model)
@@ -54,7 +58,7 @@ def train(
         bar = progress("Training", range(done, epochs), initial=done, total=epochs, unit="epoch")
         for epoch in bar:
             order = generator(seed, Stream.BATCHES, epoch).permutation(len(inputs))
-            for batch in torch.from_numpy(order).to(device).split(_BATCH):
+            for batch in torch.from_numpy(order).to(device).split(batch_size):
                 outputs = model(inputs[batch])[:, 0]
                 loss = nn.functional.binary_cross_entropy_with_logits(outputs, labels[batch])
                 _step(loss, [*weights.values()], [*momenta.values()])

@@ -28,6 +28,19 @@ def screening_passes(band_share: float) -> float:
     return 1 + sum(pilots * share for (pilots, _), share in zip(rounds, kept, strict=False))
 
 
+def spreads_of(
+    sampler: Sampler, rows: np.ndarray, margins: np.ndarray, pilots: range
+) -> np.ndarray:
+    """`margins` are the centre's on those rows."""
+
+    def squared_shift(_: int, margins_of: Margins) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # an infinite margin never flips
+            return np.nan_to_num(margins_of(rows).astype(float) - margins) ** 2
+
+    shifts = sampler.map(Stream.PILOT, pilots, squared_shift)
+    return np.sqrt(sum(progress("Screen", shifts, total=len(pilots), unit="pilot")) / len(pilots))
+
+
 def find_band(sampler: Sampler, margins: np.ndarray) -> np.ndarray:
     """The sorted indices of the band; all of them where screening would not pay."""
     pilots_used = count()
@@ -35,13 +48,8 @@ def find_band(sampler: Sampler, margins: np.ndarray) -> np.ndarray:
     everything = band = np.arange(len(margins))
 
     def spreads(rows: np.ndarray, pilots: int) -> np.ndarray:
-        def squared_shift(_: int, margins_of: Margins) -> np.ndarray:
-            with np.errstate(invalid="ignore"):  # an infinite margin never flips
-                return np.nan_to_num(margins_of(rows).astype(float) - margins[rows]) ** 2
-
         first = next(pilots_used) * 2**20
-        shifts = sampler.map(Stream.PILOT, range(first, first + pilots), squared_shift)
-        return np.sqrt(sum(progress("Screen", shifts, total=pilots, unit="pilot")) / pilots)
+        return spreads_of(sampler, rows, margins[rows], range(first, first + pilots))
 
     nearest = np.argsort(distance, kind="stable")[:_POOLED_POINTS]
     floor = np.median(spreads(nearest, _POOLED_PILOTS)) / 2

@@ -1,14 +1,18 @@
 """Where a stage keeps its state: a file named by its inputs and by the code that computes it."""
 
 import hashlib
+import json
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from hcnb import _nets
 from hcnb._files import Snapshot
-from hcnb._suite.parameters import ExperimentParameters
+from hcnb._suite.parameters import Workspace
 
 
 @cache
@@ -23,5 +27,20 @@ def key(*inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
 
 
-def snapshot(params: ExperimentParameters, stage: str, inputs_key: str) -> Snapshot:
+def snapshot(params: Workspace, stage: str, inputs_key: str) -> Snapshot:
     return Snapshot(params.output_dir / "cache" / f"{stage}-{inputs_key}.npz")
+
+
+def measured(
+    params: Workspace,
+    stage: str,
+    source: str,
+    inputs: tuple,
+    measure: Callable[..., dict[str, Any]],
+    *context: object,
+) -> tuple[dict[str, Any], bool]:
+    """`measure(*context, *inputs)`, and whether it ran now. `source` is its file."""
+    code = code_digest("*", "../_maths/*"), Path(source).read_bytes()
+    kept = snapshot(params, stage, key(code, inputs))
+    saved = kept.load_or(lambda: {"json": np.array(json.dumps(measure(*context, *inputs)))})
+    return json.loads(saved["json"].item()), kept.advanced

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
+from itertools import product
 
 from hcnb._maths.bounds import Bounds, risk_bounds
-from hcnb._suite import cifar, digits, paths
-from hcnb._suite.images import Images
-from hcnb._suite.parameters import AUDITED_LABELS, PAPER_CHECKPOINTS, ExperimentParameters
+from hcnb._suite import store
+from hcnb._suite.parameters import (
+    AUDITED_LABELS,
+    PAPER_CHECKPOINTS,
+    AblationParameters,
+    ExperimentParameters,
+)
 from hcnb._suite.profiles import PROFILES
-from hcnb._suite.records import Pool, Record, Settings, read_record, write_record
+from hcnb._suite.records import Pool, Record, Settings
 
-_SOURCES = {"mnist": digits, "cifar100": cifar}
+Reader = ExperimentParameters | AblationParameters
 _PAPER_RECIPES = {"mnist": None, "cifar100": PROFILES["cpu"]}
 _MNIST_EPOCHS = 120
 # Section IV-E gives these for MNIST in its text, by number of labels.
@@ -27,7 +32,14 @@ class Checkpoint:
     record: Record
     source: str  # of the loss matrix: "recorded", "cached" or "computed"
     delta: float
-    bounds: Bounds
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return risk_bounds(self.record.matrix, m=self.labels, delta=self.delta)
+
+    @property
+    def settings(self) -> Settings:
+        return self.record.settings
 
     @property
     def labels(self) -> int:
@@ -36,25 +48,20 @@ class Checkpoint:
 
 def sweep(params: ExperimentParameters, control: bool = False) -> list[Checkpoint]:
     """The checkpoints that the parameters ask for, or their supervised-only controls."""
-    source = _SOURCES.get(params.dataset, digits)
-    data = digits.embedded() if params.dataset == "mnist-5k" else source.on_disk(params.data_dir)
-    shared = params.epochs, params.sigma, params.draws, params.seed, params.recipe
-    checkpoints = []
-    for labels in params.checkpoints:
-        digest = data.digest if data else source.OFFICIAL_DIGEST
-        settings = Settings(params.dataset, digest, labels, *shared)
-        settings = _control(settings) if control else settings
-        record = None if params.recompute else next(_records(settings, params.output_dir), None)
-        if record:
-            checkpoints.append(_bounded(record, "recorded", params.delta))
-        else:
-            data = data or source.download(params.data_dir)
-            checkpoints.append(_compute(data, replace(settings, data_digest=data.digest), params))
-    return checkpoints
+    found = store.Store(params)
+    wanted = asked_for(params, found.digest, control)
+    return [Checkpoint(*found.record(settings), params.delta) for settings in wanted]
+
+
+def asked_for(params: ExperimentParameters, digest: str, control: bool) -> Iterator[Settings]:
+    for seed, labels in product(params.seed, params.checkpoints):
+        sizes = params.epochs, params.sigma, params.draws
+        settings = Settings(params.dataset, digest, labels, *sizes, seed, params.recipe)
+        yield _control(settings) if control else settings
 
 
 def paper_settings(dataset: str) -> list[Settings]:
-    digest, recipe = _SOURCES[dataset].OFFICIAL_DIGEST, _PAPER_RECIPES[dataset]
+    digest, recipe = store.SOURCES[dataset].OFFICIAL_DIGEST, _PAPER_RECIPES[dataset]
     epochs = recipe.epochs if recipe else _MNIST_EPOCHS
     return [
         Settings(dataset, digest, labels, epochs, sigma=1e-4, draws=7000, seed=0, recipe=recipe)
@@ -62,59 +69,28 @@ def paper_settings(dataset: str) -> list[Settings]:
     ]
 
 
-def paper_scale(
-    params: ExperimentParameters, dataset: str, control: bool = False
-) -> list[Checkpoint]:
+def paper_scale(params: Reader, dataset: str, control: bool = False) -> list[Checkpoint]:
     """The paper's four checkpoints from their records, with the bounds computed afresh."""
-    checkpoints = []
-    for settings in paper_settings(dataset):
-        settings = _control(settings) if control else settings
-        record = next(_records(settings, params.output_dir), None)
-        if record is None:
-            raise _missing(settings)
-        checkpoints.append(_bounded(record, "recorded", params.delta))
-    return checkpoints
+    return [recorded(params, _control(s) if control else s) for s in paper_settings(dataset)]
 
 
-def paper_pool(params: ExperimentParameters, dataset: str) -> Pool:
+def recorded(params: Reader, settings: Settings) -> Checkpoint:
+    for record in store.records(settings, params.output_dir):
+        return Checkpoint(record, "recorded", params.delta)
+    raise store.missing(settings)
+
+
+def paper_pool(params: Reader, dataset: str) -> Pool:
     settings = next(
         settings for settings in paper_settings(dataset) if settings.labels == AUDITED_LABELS
     )
-    for record in _records(settings, params.output_dir):
+    for record in store.records(settings, params.output_dir):
         if record.pool:  # a user's own record may be of version 1
             return record.pool
-    raise _missing(settings)
-
-
-def _missing(settings: Settings) -> OSError:
-    return OSError(f"the record {settings.file_name} is missing: `hcnb run paper` makes it")
+    raise store.missing(settings)
 
 
 def _control(settings: Settings) -> Settings:
     """Only a control's error is compared, so its one draw has no noise."""
     recipe = settings.recipe and settings.recipe.supervised()
     return replace(settings, sigma=0.0, draws=1, recipe=recipe)
-
-
-def _records(settings: Settings, output_dir: Path) -> Iterator[Record]:
-    """The output folder's, then the shipped one."""
-    for path in (output_dir / "records" / settings.file_name, paths.RECORDS / settings.file_name):
-        if path.exists():
-            record = read_record(path)
-            if record.settings != settings:
-                raise ValueError(f"{path} was made with other settings: {record.settings}")
-            yield record
-
-
-def _compute(data: Images, settings: Settings, params: ExperimentParameters) -> Checkpoint:
-    from hcnb._suite.stages import compute_record  # loads torch, which records do not need
-
-    record, source = compute_record(data, settings, params)
-    if settings.dataset in _SOURCES:  # the embedded digits are always computed live
-        write_record(params.output_dir / "records" / settings.file_name, record)
-    return _bounded(record, source, params.delta)
-
-
-def _bounded(record: Record, source: str, delta: float) -> Checkpoint:
-    bounds = risk_bounds(record.matrix, m=record.settings.labels, delta=delta)
-    return Checkpoint(record, source, delta, bounds)

@@ -15,7 +15,7 @@ from hcnb._suite.style import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 from hcnb._suite.tables import NAMES
 
 # Several curves nearly coincide, so their markers nest.
-_LOOKS: dict[str, dict[str, Any]] = {
+LOOKS: dict[str, dict[str, Any]] = {
     "bound_2": {"color": RED, "marker": "s", "markersize": 9, "markerfacecolor": "none"},
     "bound_1": {"color": BLUE, "marker": "o", "markersize": 4, "linestyle": "--"},
     "split": {"color": ORANGE, "marker": "^"},
@@ -57,19 +57,20 @@ def _draw_bounds(
     title: str,
     reported: Mapping[str, Mapping[int, float]],
 ) -> None:
-    labels = [checkpoint.labels for checkpoint in checkpoints]
-    for name, look in _LOOKS.items():
+    labels = sorted({checkpoint.labels for checkpoint in checkpoints})
+    for name, look in LOOKS.items():
         values = [getattr(checkpoint.bounds, name) for checkpoint in checkpoints]
-        axes.plot(labels, values, label=NAMES[name], **look)
+        each_seed = axes.plot(labels, np.reshape(values, (-1, len(labels))).T, **look)
+        each_seed[0].set_label(NAMES[name])
     for name, points in reported.items():
-        look = {"color": _LOOKS[name]["color"], "marker": "*", "markersize": 11, "linestyle": ""}
+        look = {"color": LOOKS[name]["color"], "marker": "*", "markersize": 11, "linestyle": ""}
         axes.plot(list(points), list(points.values()), label=f"paper: {NAMES[name]}", **look)
         for point in points.items():
             offset = (9, 3 if name == "bound_2" else -5)
             axes.annotate(f"{point[1]}", point, offset, textcoords="offset points", size=9)
     if max(checkpoint.bounds.bound_2 for checkpoint in checkpoints) > 0.9:
         axes.axhline(1, color=GREY, linestyle="-.", linewidth=1, label="vacuous above")
-    _label_axis(axes, labels)
+    label_axis(axes, labels)
     axes.set(
         ylabel="0-1 risk on the full sample", ylim=(0, None), title=_titled(title, checkpoints)
     )
@@ -78,9 +79,9 @@ def _draw_bounds(
 
 def bounds_against_rho(rhos: Sequence[float], bounds: Sequence[Bounds]) -> Figure:
     figure, axes = plt.subplots(figsize=(7.5, 4))
-    for name in [name for name in _LOOKS if name != "first_term"]:
+    for name in [name for name in LOOKS if name != "first_term"]:
         label = "worst-case EER" if name == "eer" else NAMES[name]
-        axes.plot(rhos, [getattr(b, name) for b in bounds], label=label, **_LOOKS[name])
+        axes.plot(rhos, [getattr(b, name) for b in bounds], label=label, **LOOKS[name])
     axes.set(xscale="log", xlabel="ρ, the size of the ellipsoid", ylabel="worst 0-1 risk")
     axes.set_ylim(0, 1.05)
     figure.legend(loc="outside right center")
@@ -114,7 +115,7 @@ def term_contributions(checkpoints: Sequence[Checkpoint], title: str) -> Figure:
         bottom += values
     stack.set(xlabel="training labels", ylabel="contribution to the bound", title="Stacked")
     scale.set(yscale="log", ylabel="contribution to the bound", title="On a logarithmic scale")
-    _label_axis(scale, labels)
+    label_axis(scale, labels)
     figure.suptitle(_titled(title, checkpoints))
     figure.legend(loc="outside right center")
     return figure
@@ -173,7 +174,7 @@ def bound_against_labels_read(rows: Sequence[Mapping[str, float]], title: str) -
         if name in column:
             axes.plot(fresh, column[name], look, color=colour, label=label)
     axes.plot(fresh, column["true error"], ":", color=BLACK, label="true error (reads all N)")
-    _label_axis(axes, fresh)
+    label_axis(axes, fresh)
     axes.set(xlabel="labels read, beyond the training labels", title=title)
     axes.set_ylabel("mean bound on the full-sample error")
     axes.grid(axis="y", alpha=0.3)
@@ -181,7 +182,7 @@ def bound_against_labels_read(rows: Sequence[Mapping[str, float]], title: str) -
     return figure
 
 
-def _label_axis(axes: Axes, labels: Sequence[int]) -> None:
+def label_axis(axes: Axes, labels: Sequence[int]) -> None:
     axes.set(xscale="log", xlabel="training labels")
     axes.set_xticks(labels, [f"{count:,}" for count in labels])
     axes.set_xticks([], minor=True)

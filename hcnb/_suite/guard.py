@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from hcnb._suite import index
 from hcnb._suite.parameters import OF_NOTEBOOK, Parameters
 from hcnb._suite.spelling import check_names
 
@@ -31,4 +32,6 @@ def checked_parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameter
     cells = [cell for cell in namespace.get("In", ()) if cell.startswith(_HEADING)]
     if cells:
         check_names("parameter", assignments(cells[-1]), [field.name for field in fields(schema)])
-    return schema.read(namespace)
+    params = schema.read(namespace)
+    index.credit(notebook, params)
+    return params

@@ -14,9 +14,9 @@ from hcnb._nets.recipe import Recipe
 from hcnb._nets.sample import Predictions, read_sample
 from hcnb._suite import cache
 from hcnb._suite.images import Images
-from hcnb._suite.parameters import ExperimentParameters, check_checkpoint
+from hcnb._suite.parameters import Workspace, check_checkpoint
 from hcnb._suite.profiles import SECOND_OPINION
-from hcnb._suite.records import Settings
+from hcnb._suite.records import Settings, Variant
 
 _MUSCLE_CODE = ("augment", "convnets", "muscle", "noise", "optimiser", "semi_supervised")
 
@@ -47,21 +47,25 @@ def _labelled(
 
 
 def train_network(
-    data: Images, labels: int, epochs: int, seed: int, params: ExperimentParameters
+    data: Images,
+    labels: int,
+    epochs: int,
+    seed: int,
+    params: Workspace,
+    variant: Variant | None = None,
 ) -> Trained:
-    """The paper's MNIST network. `params` gives only the device and the cache's folder."""
+    """The paper's MNIST network, unless a `variant` reshapes it."""
     train, chosen = _labelled(data.full, data.training_points, labels, seed)
-    device = pick_device(params.device)
-    key = cache.key(
-        cache.code_digest("mlp", "noise"), data.digest, labels, epochs, seed, device.type
-    )
-    model = mlp.initial_mlp(seed).to(device)
-    mlp.train(model, train, epochs, seed, cache.snapshot(params, "network", key))
+    device, shape = pick_device(params.device), variant or Variant()
+    inputs = data.digest, labels, epochs, seed, shape.depth, shape.width, shape.batch, device.type
+    key = cache.key(cache.code_digest("mlp", "noise"), *inputs)
+    model = mlp.initial_mlp(seed, shape.depth, shape.width).to(device)
+    mlp.train(model, train, epochs, seed, cache.snapshot(params, "network", key), shape.batch)
     return Trained(model, train, chosen, key)
 
 
 def train_convnet(
-    data: Images, labels: int, recipe: Recipe, seed: int, params: ExperimentParameters
+    data: Images, labels: int, recipe: Recipe, seed: int, params: Workspace
 ) -> Trained:
     """MUSCLE-style training. The unlabelled images are the training split's, all of them."""
     train, chosen = _labelled(data.standardised, data.training_points, labels, seed)
@@ -77,14 +81,16 @@ def train_convnet(
     return Trained(model, train, chosen, key, history)
 
 
-def train_checkpoint(data: Images, settings: Settings, params: ExperimentParameters) -> Trained:
+def train_checkpoint(data: Images, settings: Settings, params: Workspace) -> Trained:
     if settings.recipe:
         return train_convnet(data, settings.labels, settings.recipe, settings.seed, params)
-    return train_network(data, settings.labels, settings.epochs, settings.seed, params)
+    return train_network(
+        data, settings.labels, settings.epochs, settings.seed, params, settings.variant
+    )
 
 
 def second_opinion(
-    data: Images, classes: np.ndarray, labels: int, seed: int, params: ExperimentParameters
+    data: Images, classes: np.ndarray, labels: int, seed: int, params: Workspace
 ) -> np.ndarray:
     """A convolutional network's log-odds of `classes`, from the same binary training labels."""
     binary = Images(data.images, data.full[1], data.training_points, ("0-4", "5-9"))

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from hcnb._checks import non_negative, one_of, probability, refuse, whole_number
 from hcnb._nets.recipe import Recipe
 from hcnb._suite import paths, spelling
+from hcnb._suite.designs import DESIGNS, Design
 from hcnb._suite.profiles import PROFILES
 from hcnb._suite.spelling import number
 
@@ -18,6 +19,22 @@ AUDITED_LABELS = 10000  # the checkpoint on whose pool the notebooks replay audi
 _USUAL_CHECKPOINTS = {"mnist-5k": (500,), **PAPER_CHECKPOINTS}
 _TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
 _WEIGHTS = ("pseudo_weight", "information_weight", "consistency_weight")
+_SIZES: dict[str, Any] = {"sigma": non_negative, "draws": whole_number, "epochs": whole_number}
+
+
+class Workspace(Protocol):
+    """The parameters that say where work is found and done, and not what it is."""
+
+    @property
+    def dataset(self) -> str: ...
+    @property
+    def recompute(self) -> bool: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def data_dir(self) -> Path | None: ...
+    @property
+    def output_dir(self) -> Path: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,7 @@ class ExperimentParameters:
     sigma: float
     draws: int
     delta: float
-    seed: int
+    seed: tuple[int, ...]
     epochs: int
     recompute: bool
     device: str
@@ -69,20 +86,66 @@ class CifarParameters(ExperimentParameters):
         return replace(PROFILES[self.profile], **chosen)
 
 
+@dataclass(frozen=True)
+class AblationParameters:
+    """Whatever is empty or None takes each study's own value."""
+
+    study: tuple[str, ...]
+    dataset: str
+    checkpoints: tuple[int, ...]
+    sigma: float | None
+    draws: int | None
+    delta: float
+    seed: tuple[int, ...]
+    epochs: int | None
+    recompute: bool
+    device: str
+    data_dir: Path | None
+    output_dir: Path
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        known = (*DESIGNS, "claims")
+        asked = [one_of("study", name, ("all", *known)) for name in spelling.items(given["study"])]
+        study = tuple(name for name in known if name in asked or "all" in asked or not asked)
+        sizes: dict[str, Any] = {
+            name: None if given[name] in (None, "") else check(name, number(given[name]))
+            for name, check in _SIZES.items()
+        }
+        if sizes["sigma"] == 0 and "baselines" in study:
+            raise refuse("sigma", 0, "above 0 for the baselines, whose divergence is else infinite")
+        return cls(study, **_shared(given, ("mnist", "mnist-5k")), **sizes)
+
+    @property
+    def designs(self) -> dict[str, Design]:
+        chosen = self.checkpoints, self.seed, self.epochs, self.sigma, self.draws
+        embedded = self.dataset == "mnist-5k"
+        return {
+            name: (design.for_embedded_digits() if embedded else design).overridden(*chosen)
+            for name, design in DESIGNS.items()
+            if name in self.study
+        }
+
+
 def _experiment(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
+    values = _shared(given, datasets)
+    if not values["seed"]:
+        raise refuse("seed", given["seed"], "one whole number or several")
+    values["checkpoints"] = values["checkpoints"] or _USUAL_CHECKPOINTS[values["dataset"]]
+    return values | {name: check(name, number(given[name])) for name, check in _SIZES.items()}
+
+
+def _shared(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
     dataset = one_of("dataset", given["dataset"], datasets)
     checkpoints = spelling.whole_numbers("checkpoints", given["checkpoints"])
     check_checkpoint(max(checkpoints, default=0), _TRAINING_POINTS[dataset])
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(given["device"])):
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(given["device"])):
         raise refuse("device", given["device"], "'auto', 'cpu', 'cuda' or 'cuda:N'")
     return {
         "dataset": dataset,
-        "checkpoints": checkpoints or _USUAL_CHECKPOINTS[dataset],
-        "sigma": non_negative("sigma", number(given["sigma"])),
-        "draws": whole_number("draws", number(given["draws"])),
+        "checkpoints": checkpoints,
         "delta": probability("delta", number(given["delta"])),
-        "seed": whole_number("seed", number(given["seed"]), least=0),
-        "epochs": whole_number("epochs", number(given["epochs"])),
+        "seed": spelling.whole_numbers("seed", given["seed"], least=0),
         "recompute": spelling.flag("recompute", given["recompute"]),
         "device": given["device"],
         "data_dir": data_folder(given["data_dir"]),
@@ -107,12 +170,24 @@ class TheoryParameters:
         )
 
 
-Parameters = ExperimentParameters | TheoryParameters
+Parameters = ExperimentParameters | AblationParameters | TheoryParameters
 OF_NOTEBOOK: dict[str, type[Parameters]] = {
     "theory": TheoryParameters,
     "mnist": ExperimentParameters,
     "cifar100": CifarParameters,
+    "ablations": AblationParameters,
 }
+
+
+def literals(params: Parameters) -> dict[str, Any]:
+    """As a notebook's parameters cell would spell them."""
+
+    def literal(value: object) -> object:
+        if isinstance(value, tuple):
+            return value[0] if len(value) == 1 else list(value)
+        return str(value) if isinstance(value, Path) else value
+
+    return {name: literal(value) for name, value in asdict(params).items()}
 
 
 def check_checkpoint(labels: int, training_points: int) -> None:

@@ -1,6 +1,7 @@
 """From a parameter file to the checked parameters of each notebook that it runs."""
 
 import ast
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ import yaml
 from hcnb._suite import paths
 from hcnb._suite.guard import assignments
 from hcnb._suite.parameters import OF_NOTEBOOK, Parameters
-from hcnb._suite.spelling import check_names
+from hcnb._suite.spelling import check_names, items
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 
@@ -64,11 +65,13 @@ def read_plan(params: str, overrides: Mapping[str, Any]) -> dict[str, Parameters
 
 def _read_yaml(file: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(file.read_bytes(), _TextLoader)
+        saved = file.read_bytes()
+        # YAML forbids tabs, which editors insert.
+        content = yaml.load(saved.decode(json.detect_encoding(saved)).expandtabs(4), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ValueError(f"{line}{error.problem}") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, UnicodeError):
         raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
     if not content:
         raise ValueError("the file is empty: it needs at least one line such as `sigma: 1e-4`")
@@ -83,7 +86,10 @@ def _mapping(what: str, content: object) -> dict[str, Any]:
 
 def _resolve(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Parameters]:
     implied = "cifar100" if content.get("dataset") == "cifar100" else "mnist"
-    sections = _mapping("`notebooks`", content.get("notebooks", {implied: None}))
+    implied = "ablations" if "study" in content else implied
+    sections = content.get("notebooks", {implied: None})
+    if not isinstance(sections, dict):  # just their names
+        sections = dict.fromkeys(map(str, items(sections)))
     if not sections:
         raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(OF_NOTEBOOK)}")
     check_names("notebook", sections, OF_NOTEBOOK)

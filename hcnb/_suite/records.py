@@ -12,8 +12,18 @@ from hcnb._files import Arrays, read_arrays, write_arrays
 from hcnb._maths.matrix import LossMatrix
 from hcnb._nets.recipe import Recipe
 
-FORMAT, VERSION = "hcnb-record", 2
+FORMAT, VERSION = "hcnb-record", 3
 _SCORES, _FLAGS = ("confidence", "second_opinion"), ("wrong", "labelled")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How an ablation departs from the paper's MNIST experiment. Its record has no pool."""
+
+    depth: int = 3
+    width: int = 600
+    batch: int = 100
+    points: str = "all"  # of the full sample, or only its "test" split
 
 
 @dataclass(frozen=True)
@@ -28,17 +38,30 @@ class Settings:
     draws: int
     seed: int
     recipe: Recipe | None = None  # None stands for the paper's MNIST training
+    variant: Variant | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        content = asdict(self)
+        if self.variant is None:
+            del content["variant"]
+        return content
 
     @property
     def file_name(self) -> str:
+        return f"{self.stem}.npz"
+
+    @property
+    def stem(self) -> str:
         name = f"{self.dataset}_{self.data_digest[:8]}"
         if self.recipe:
             kind = "supervised" if self.recipe.is_supervised else "muscle"
             digest = hashlib.sha256(json.dumps(asdict(self.recipe)).encode()).hexdigest()
             name += f"_{kind}-{digest[:8]}"
+        if variant := self.variant:
+            name += f"_{variant.depth}x{variant.width}-batch{variant.batch}-{variant.points}"
         return (
             f"{name}_labels{self.labels}_epochs{self.epochs}"
-            f"_sigma{self.sigma!r}_draws{self.draws}_seed{self.seed}.npz"
+            f"_sigma{self.sigma!r}_draws{self.draws}_seed{self.seed}"
         )
 
 
@@ -58,15 +81,15 @@ class Record:
     matrix: LossMatrix
     network: dict[str, float]  # errors and curvature of the trained, unperturbed network
     environment: dict[str, str]
-    pool: Pool | None = None  # version 1 has none
+    pool: Pool | None = None  # version 1 and variants have none
 
 
 def write_record(path: Path, record: Record) -> None:
     matrix = record.matrix
     header = {
         "format": FORMAT,
-        "version": VERSION,
-        "settings": asdict(record.settings),
+        "version": VERSION if record.settings.variant else 2,  # the oldest that can hold it
+        "settings": record.settings.as_dict(),
         "points": matrix.shape[0],
         "audit_size": matrix.audit_size,
         "network": record.network,
@@ -89,9 +112,8 @@ def read_record(path: Path) -> Record:
     arrays = read_arrays(path)
     try:
         header = json.loads(arrays["header"].item())
-        if header["format"] == FORMAT and header["version"] in (1, VERSION):
-            recipe = header["settings"].pop("recipe", None)
-            settings = Settings(**header["settings"], recipe=recipe and Recipe(**recipe))
+        if header["format"] == FORMAT and header["version"] in range(1, VERSION + 1):
+            settings = _settings(**header["settings"])
             matrix, pool = _matrix(arrays, header, settings.draws), _pool(arrays, header["points"])
             return Record(settings, matrix, header["network"], header["environment"], pool)
     except (KeyError, TypeError, ValueError) as error:
@@ -99,6 +121,12 @@ def read_record(path: Path) -> Record:
     raise ValueError(
         f"{path} is {header['format']} version {header['version']}, and this release reads "
         f"{FORMAT} up to version {VERSION}: upgrade hcnb"
+    )
+
+
+def _settings(recipe: Any = None, variant: Any = None, **others: Any) -> Settings:
+    return Settings(
+        **others, recipe=recipe and Recipe(**recipe), variant=variant and Variant(**variant)
     )
 
 

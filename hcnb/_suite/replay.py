@@ -1,6 +1,5 @@
 """Replay label audits on a recorded pool, whose every error is known."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +29,13 @@ def rankings(pool: Pool) -> dict[str, dict[str, Any]]:
     return ways
 
 
-def audits(pool: Pool, delta: float, budgets: Sequence[int] = _BUDGETS) -> list[dict[str, float]]:
+def audits(pool: Pool, delta: float) -> list[dict[str, float]]:
     """For each budget, the mean bound of each way of sampling."""
     error, ways = float(pool.wrong.mean()), rankings(pool)
     return [
         {"fresh labels": budget, "true error": error}
         | {name: error + mean_slack(pool, budget, delta, way) for name, way in ways.items()}
-        for budget in budgets
+        for budget in _BUDGETS
     ]
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from hcnb._files import atomic_write
+from hcnb._files import write_text
+from hcnb._suite import journal
 from hcnb._suite.experiment import Checkpoint
 from hcnb._suite.tables import NAMES
 
@@ -18,7 +19,7 @@ def save(checkpoints: Sequence[Checkpoint], output_dir: Path) -> None:
         result = {
             "format": FORMAT,
             "version": VERSION,
-            "settings": asdict(record.settings),
+            "settings": record.settings.as_dict(),
             "delta": checkpoint.delta,
             "m": checkpoint.labels,
             **{name: getattr(bounds, name) for name in (*NAMES, "allowance", "epsilon")},
@@ -27,6 +28,6 @@ def save(checkpoints: Sequence[Checkpoint], output_dir: Path) -> None:
             "network": record.network,
             "environment": record.environment,
         }
-        name = f"{record.settings.file_name.removesuffix('.npz')}_delta{checkpoint.delta!r}.json"
-        with atomic_write(output_dir / "results" / name) as file:
-            file.write((json.dumps(result, indent=2) + "\n").encode())
+        name = f"{record.settings.stem}_delta{checkpoint.delta!r}.json"
+        write_text(path := output_dir / "results" / name, json.dumps(result, indent=2) + "\n")
+        journal.note(path)

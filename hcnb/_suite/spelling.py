@@ -1,5 +1,6 @@
 """Turn values as people and papermill spell them into numbers, flags, lists and paths."""
 
+import os
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -28,25 +29,29 @@ def flag(name: str, value: object) -> bool:
     return _FLAGS[spelled]
 
 
-def whole_numbers(name: str, value: object) -> tuple[int, ...]:
+def whole_numbers(name: str, value: object, least: int = 1) -> tuple[int, ...]:
     """One number or several, in increasing order and without repeats."""
-    items: Iterable[object] = [] if value is None else [value]
+    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d?,\d{3}\s*", value):
+        joined, listed = value.replace(",", ""), value.replace(",", ", ")
+        raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
+    return tuple(sorted({whole_number(name, number(item), least) for item in items(value)}))
+
+
+def items(value: object) -> list[object]:
+    """Nothing, one value, a list, or a list typed as text."""
     if isinstance(value, str):
-        if re.fullmatch(r"\s*\d{1,2},\d{3}\s*", value):
-            joined, listed = value.replace(",", ""), value.replace(",", ", ")
-            raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
-        items = re.findall(r"[^\s,;\[\]()]+", value)
-    elif isinstance(value, Iterable) and not isinstance(value, dict):
-        items = value
-    return tuple(sorted({whole_number(name, number(item)) for item in items}))
+        return re.findall(r"""[^\s,;\[\]()'"]+""", value)
+    if isinstance(value, Iterable) and not isinstance(value, dict):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def path(name: str, value: object) -> Path | None:
     if value is None or value == "":
         return None
-    if isinstance(value, bool) or not isinstance(value, str | int | Path):
+    if isinstance(value, bool) or not isinstance(value, str | int | Path) or "\0" in str(value):
         raise refuse(name, value, "a path")
-    return Path(str(value)).expanduser().absolute()
+    return Path(os.path.expanduser(str(value))).absolute()  # noqa: PTH111 (Path's refuses ~typo)
 
 
 def check_names(kind: str, given: Iterable[object], known: Collection[str]) -> None:

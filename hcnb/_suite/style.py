@@ -7,6 +7,7 @@ from cycler import cycler
 from matplotlib.figure import Figure
 
 from hcnb._files import atomic_write
+from hcnb._suite import index, journal
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 BLUE, RED, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
@@ -31,6 +32,9 @@ def use() -> None:
 
 def save(figure: Figure, name: str, output_dir: Path) -> None:
     """Write figures/NAME.png and .pdf, with no date, so that an unchanged figure stays the same."""
-    for suffix, metadata in ("png", {"Software": None}), ("pdf", {"CreationDate": None}):
-        with atomic_write(output_dir / "figures" / f"{name}.{suffix}") as file:
+    png = {"Software": None, **index.stamp()}
+    for suffix, metadata in ("pdf", {"CreationDate": None}), ("png", png):
+        with atomic_write(path := output_dir / "figures" / f"{name}.{suffix}") as file:
             figure.savefig(file, format=suffix, dpi=150, metadata=metadata)
+        journal.note(path)
+    index.rebuild(output_dir)

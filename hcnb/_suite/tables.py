@@ -32,16 +32,23 @@ def show(rows: Iterable[Mapping[str, Any]], digits: str = ".4f") -> None:
     print(tabulate(cells, headers="keys", disable_numparse=True, stralign="right"))
 
 
+def rounded_up(bound: float) -> float:
+    """So that it still holds as printed."""
+    return math.ceil(bound * 1e4) / 1e4
+
+
 def risks(bounds: Bounds) -> dict[str, float]:
-    """By printed name. The four bounds are rounded up, so that they still hold as printed."""
+    """By printed name, with the four bounds rounded up."""
     values = {name: getattr(bounds, name) for name in NAMES}
-    values |= {name: math.ceil(values[name] * 1e4) / 1e4 for name in GUARANTEES}
+    values |= {name: rounded_up(values[name]) for name in GUARANTEES}
     return {NAMES[name]: value for name, value in values.items()}
 
 
 def show_bounds(checkpoints: Sequence[Checkpoint]) -> None:
+    has_seeds = len({c.settings.seed for c in checkpoints}) > 1
     show(
         {
+            **({"seed": c.settings.seed} if has_seeds else {}),
             "labels": c.labels,
             **risks(c.bounds),
             "coreset": c.bounds.coreset.size,

@@ -54,10 +54,10 @@ def choose(params):
     The networks train on 3,000 of them. The other 7,000, repeated, stand in for a pool.
     """
     data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
-    trained = networks.train_network(data, 3000, params.epochs, params.seed, params)
+    trained = networks.train_network(data, 3000, params.epochs, params.seed[0], params)
     predicted = networks.predictions(trained.model, data.full)
-    opinion = networks.second_opinion(data, predicted.classes, 3000, params.seed, params)
-    rows = np.resize(networks.mlp.nested_subset(60000, 10000, params.seed)[3000:], 60000)
+    opinion = networks.second_opinion(data, predicted.classes, 3000, params.seed[0], params)
+    rows = np.resize(networks.mlp.nested_subset(60000, 10000, params.seed[0])[3000:], 60000)
     pool = Pool(predicted.confidence[rows], predicted.margins[rows] <= 0, np.zeros(60000, bool))
 
     def slack(confidence, design):

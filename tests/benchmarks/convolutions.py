@@ -21,7 +21,9 @@ PLAIN_DRAWS, WATCHED_DRAWS, WATCHED_OUTSIDE = 4, 500, 100
 def main():
     params = plan.read_plan("paper", {"device": "cpu"})["cifar100"]
     data = cifar.on_disk(params.data_dir) or cifar.download(params.data_dir)
-    net = networks.train_convnet(data, params.checkpoints[-1], params.recipe, params.seed, params)
+    net = networks.train_convnet(
+        data, params.checkpoints[-1], params.recipe, params.seed[0], params
+    )
     posterior, hessian, hessian_mb = measured(
         hcnb.fit_posterior, net.model, net.train, params.sigma
     )

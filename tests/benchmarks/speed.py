@@ -20,7 +20,7 @@ PLAIN_DRAWS, DENSE_ITERATIONS, WATCHED_POINTS = 8, 2000, 64
 
 
 def compare_loss_matrices(data, labels, params):
-    trained = networks.train_network(data, labels, params.epochs, params.seed, params)
+    trained = networks.train_network(data, labels, params.epochs, params.seed[0], params)
     posterior = hcnb.fit_posterior(trained.model, trained.train, params.sigma)
     matrix, fast = timed(hcnb.loss_matrix, posterior, data.full, params.draws)
     margins, plain = plain_seconds_per_draw(

@@ -40,3 +40,14 @@ def test_first_draws_are_the_first_columns(problem, data):
     assert np.array_equal(first.rows.values()[first.row_of], losses[:, :count])
     assert len(first.rows) == len(np.unique(losses[:, :count], axis=0))
     assert first.rows.norms**2 == pytest.approx((first.rows.values() ** 2).mean(axis=1))
+
+
+@given(problems(kinds=["binary"]), st.data())
+def test_a_matrix_cut_to_its_first_draws_has_the_bounds_of_a_shorter_run(problem, data):
+    losses, _ = problem
+    count, misses = data.draw(st.integers(1, losses.shape[1])), np.arange(losses.shape[1]) % 3
+    cut = packed(losses, 16, misses)._first_draws(count)
+    ours, theirs = (
+        hcnb.risk_bounds(x, 5) for x in (cut, packed(losses[:, :count], 16, misses[:count]))
+    )
+    assert astuple(ours)[:8] == pytest.approx(astuple(theirs)[:8])

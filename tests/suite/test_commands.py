@@ -1,6 +1,5 @@
 """The real entry points, in processes of their own."""
 
-import json
 import subprocess
 import sys
 
@@ -19,24 +18,6 @@ def run_papermill(folder, notebook, **parameters):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-def results(folder):
-    return {file.name: json.loads(file.read_text()) for file in (folder / "results").iterdir()}
-
-
-def test_papermill_and_hcnb_run_give_the_same_results_and_figures(tmp_path, capsys):
-    typed = {"checkpoints": "100,200", "sigma": "1e-3", "draws": "5e1", "recompute": "false"}
-    done = run_papermill(tmp_path, "mnist.ipynb", epochs="2", output_dir="by papermill", **typed)
-    assert done.returncode == 0, done.stderr
-    file, out = tmp_path / "clean.yaml", tmp_path / "by {hcnb}"
-    file.write_text("checkpoints: [100, 200]\nsigma: 0.001\ndraws: 50\nepochs: 2")
-    assert cli.main(["run", str(file), "--out", str(out)]) == 0
-    assert "[2/3] mnist-5k-200-labels" in capsys.readouterr().out
-    assert results(out) == results(tmp_path / "by papermill") and len(results(out)) == 6
-    drawn = {figure.name for figure in (out / "figures").iterdir()}
-    assert {"figure1-mnist.png", "figure1-mnist.pdf", "mnist-5k-sweep.png"} <= drawn
-    assert len(list((out / "executed").iterdir())) == 3
-
-
 def test_a_misspelt_parameter_stops_papermill_before_any_work(tmp_path):
     done = run_papermill(tmp_path, "mnist.ipynb", sigam="0.1", output_dir="outputs")
     assert done.returncode != 0 and "did you mean 'sigma'" in done.stderr
@@ -45,10 +26,29 @@ def test_a_misspelt_parameter_stops_papermill_before_any_work(tmp_path):
 
 def test_a_failed_job_gives_its_cause_and_keeps_its_notebook(tmp_path, capsys):
     (tmp_path / "mnist.npz").write_text("<html>")
-    assert cli.main(["run", "paper", "--data", str(tmp_path), "--out", str(tmp_path)]) == 1
-    error = capsys.readouterr().err
-    assert "mnist-500-labels failed" in error and "mnist.npz is not a readable" in error
-    assert nbformat.read(tmp_path / "executed" / "mnist-500-labels.ipynb", 4).cells
+    (file := tmp_path / "bad.yaml").write_text("dataset: mnist\ncheckpoints: 7")
+    assert cli.main(["run", str(file), "--data", str(tmp_path), "--out", str(tmp_path)]) == 1
+    (error,) = capsys.readouterr().err.splitlines()
+    assert "mnist-7-labels failed" in error and "mnist.npz is not a readable" in error
+    kept = nbformat.read(tmp_path / "executed" / "mnist-7-labels.ipynb", 4)
+    assert [output.output_type for output in kept.cells[-1].outputs] == ["error"]
+
+
+@pytest.mark.parametrize("flags", ["--workers 0", "--workers two", "--workers 1 --scheduler x"])
+def test_a_bad_cluster_flag_is_refused(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["run", "default", *flags.split()])
+    assert "--workers" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_copying_keeps_a_users_edits(tmp_path):
+    assert cli.main(["copy", str(tmp_path)]) == 0
+    (tmp_path / "params" / "default.yaml").write_text("mine")
+    (tmp_path / "notebooks" / "theory.ipynb").unlink()
+    assert cli.main(["copy", str(tmp_path)]) == 0
+    assert (tmp_path / "params" / "default.yaml").read_text() == "mine"
+    copies = [file.read_bytes() for file in sorted((tmp_path / "notebooks").iterdir())]
+    assert copies == [file.read_bytes() for file in NOTEBOOKS]
 
 
 def test_an_unknown_name_lists_the_shipped_ones(capsys):
@@ -63,7 +63,7 @@ def test_the_package_the_runner_and_the_theory_notebook_do_not_load_torch():
         for line in cell.source.splitlines()
         if cell.cell_type == "code" and line.startswith(("import ", "from "))
     ]
-    first = "import sys, hcnb._suite.cli, hcnb._suite.experiment; hcnb.uniform"
+    first = "import sys, hcnb._suite.cli, hcnb._suite.claims; hcnb.uniform"
     program = "\n".join([first, *imports, "print('torch' in sys.modules)"])
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hcnb._nets.sampler import Replica
-from hcnb._suite import digits, experiment, networks, plan, stages
+from hcnb._suite import digits, experiment, figures, networks, plan, stages, tables
 
 
 @pytest.fixture
@@ -38,11 +38,20 @@ def test_each_stage_is_cached_under_its_own_inputs(params, monkeypatch):
     assert stricter.bounds.direct > first.bounds.direct
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"epochs": 9}, {"checkpoints": (150,)}])
+@pytest.mark.parametrize("change", [{"seed": (1,)}, {"epochs": 9}, {"checkpoints": (150,)}])
 def test_other_settings_are_not_served_from_the_cache(params, change):
     (first,), (other,) = experiment.sweep(params), experiment.sweep(replace(params, **change))
     assert other.source == "computed"
     assert other.record.network["largest_hessian"] != first.record.network["largest_hessian"]
+
+
+def test_several_seeds_get_a_curve_each(params, capsys):
+    sweep = experiment.sweep(replace(params, seed=(0, 1), checkpoints=(30, 60), draws=1))
+    tables.show_bounds(sweep)
+    assert capsys.readouterr().out.split()[:2] == ["seed", "labels"]
+    lines = figures.bounds_against_labels(sweep, "title").axes[0].lines
+    curves = [[c.bounds.bound_2 for c in sweep if c.settings.seed == seed] for seed in (0, 1)]
+    assert [[*line.get_ydata()] for line in lines[:2]] == curves
 
 
 def test_a_cache_cut_short_is_computed_again(params):

@@ -29,6 +29,10 @@ def read(tmp_path):
         b"\xef\xbb\xbf" + CLEAN.encode(),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(": ", ":\t").replace("\n", "\t\n"),
+        "notebooks:\n\tmnist:\n\t\tcheckpoints: '[500, 3000]'",
+        "notebooks: [mnist]\nseed: [0]\n" + CLEAN,
+        '{\n\t"checkpoints": [500, 3000],\n\t"sigma": 1e-4,\n\t"recompute": false\n}',
         "---\n# a comment\n\n" + CLEAN.replace("\n", "  # another\n"),
     ],
 )
@@ -38,7 +42,7 @@ def test_ordinary_spellings_give_the_same_run(content, read):
 
 def test_scalars_are_read_as_typed(read, tmp_path):
     found = read("checkpoints: 0500\nseed: 12345678901234567891\ndata_dir: no")["mnist"]
-    assert (found.checkpoints, found.seed) == ((500,), 12345678901234567891)
+    assert (found.checkpoints, found.seed) == ((500,), (12345678901234567891,))
     assert found.data_dir.name == "no"
 
 
@@ -71,6 +75,14 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("dataset: cifar100\ncheckpoints: 50001", "checkpoints=50001 .* at most 50000"),
         ("dataset: cifar100\nprofile: large", "profile='large' .* 'cpu', 'gpu'"),
         ("dataset: cifar100\npseudo_weight: -1", "pseudo_weight=-1 .* at least 0"),
+        ("seed: [0, -1]", "seed=-1 .* at least 0"),
+        ("seed:", "seed=None"),
+        ("study: baselines\nsigma: 0", "sigma=0 .* above 0"),
+        ("study: sigmas", "study='sigmas' .* 'sigma', 'draws'"),
+        ("study: ../../x", "study='../../x'"),
+        ("dataset: $\\frac{x}$", "dataset=.* must be one of"),
+        ('device: "cpu\\nimport os"', "device=.* must be"),
+        ('output_dir: "a\\0b"', "output_dir=.* a path"),
         ("device: gpu", "device='gpu' .* 'cuda'"),
     ],
 )
@@ -95,6 +107,10 @@ def test_shipped_files_are_valid(name):
 def test_a_flat_file_for_cifar_100_fills_in_its_profile(read):
     (found,) = read("dataset: cifar100\nprofile: gpu\npseudo_weight: 5e-1\nepochs:").values()
     assert found.recipe == replace(PROFILES["gpu"], pseudo_weight=0.5)
+
+
+def test_a_flat_file_with_a_study_runs_the_ablations(read):
+    assert read("study: active, m")["ablations"].study == ("m", "active")
 
 
 @pytest.mark.parametrize("notebook", OF_NOTEBOOK)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import pytest
 
 import hcnb
 from hcnb._files import atomic_write, read_arrays, write_arrays
-from hcnb._suite import experiment, paths, plan, results, tables
-from hcnb._suite.records import read_record, write_record
+from hcnb._suite import ablations, experiment, paths, plan, results, store, tables
+from hcnb._suite.records import Settings, Variant, read_record, write_record
 
 # Each was written by the release that began its version, and is never regenerated.
 VERSION_1 = Path(__file__).parent / "record-v1.npz"
@@ -66,6 +67,22 @@ def test_an_unreadable_record_is_named(change, message, tmp_path):
     write_arrays(tmp_path / "bad.npz", read_arrays(VERSION_1) | change)
     with pytest.raises(ValueError, match=f"bad.npz .*{message}"):
         read_record(tmp_path / "bad.npz")
+
+
+def test_a_version_3_record_opens_whole():
+    record = read_record(VERSION_1.with_name("record-v3.npz"))
+    assert np.array_equal(record.matrix, read_record(VERSION_1).matrix)
+    assert record.settings.variant == Variant(depth=1, width=7, batch=25, points="test")
+
+
+def test_a_version_1_study_opens_whole(tmp_path):
+    settings = Settings("mnist", "0" * 64, 60, 2, 0.01, 8, 0)
+    name = "mnist_00000000_labels60_epochs2_sigma0.01_draws8_seed0_active.json"
+    (tmp_path / "records").mkdir()
+    shutil.copy(VERSION_1.with_name("study-v1.json"), tmp_path / "records" / name)
+    (found,) = store.measurements("active", settings, tmp_path)
+    (row,) = ablations.audited_rounds([ablations.Measured(settings, found, "recorded", None)], 0.05)
+    assert (row["strategy"], row["error"], row["bound"]) == ("coreset", 0.25, 0.25)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -1,0 +1,74 @@
+"""Install hcnb as a user would, and run it in an empty folder: python -m tests.installed wheel|git
+
+The new environment borrows this one's libraries, which take gigabytes, but not its hcnb.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PIP = sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"
+
+
+def install(kind, scratch):
+    """The environment's folder of commands, and the installed package."""
+    source = f"git+{ROOT.as_uri()}"
+    if kind == "wheel":
+        subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", scratch, ROOT], check=True)
+        (source,) = scratch.glob("hcnb-*.whl")
+    venv.create(scratch / "venv", symlinks=True)
+    commands, (packages,) = scratch / "venv/bin", scratch.glob("venv/lib/*/site-packages")
+    subprocess.run(
+        [*PIP, "--python", commands / "python", "install", "--no-deps", source], check=True
+    )
+    # The .pth files of a folder that is added this way are not read, so the checkout stays unseen.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return commands, packages / "hcnb"
+
+
+def contents(folder):
+    files = [f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts]
+    return {file: file.read_bytes() for file in files}
+
+
+def main(kind):
+    with tempfile.TemporaryDirectory() as name:
+        commands, package = install(kind, scratch := Path(name))
+        (empty := scratch / "an empty folder").mkdir()
+        environment = {k: v for k, v in os.environ.items() if k not in ("HCNB_DATA", "PYTHONPATH")}
+        environment["XDG_CACHE_HOME"] = str(scratch / "cache")
+
+        def run(command, *arguments, **options):
+            words = commands / command, *arguments
+            return subprocess.run(
+                words, cwd=empty, env=environment, check=True, text=True, **options
+            )
+
+        found = run("python", "-c", "import hcnb; print(*hcnb.__path__)", capture_output=True)
+        assert Path(found.stdout.strip()).samefile(package), found.stdout
+        before = contents(package)
+        run("hcnb", "run", "default")
+
+        for generated in ("index.md", "claims.md"):
+            ours, committed = (base / "outputs" / generated for base in (empty, ROOT))
+            missing = {*committed.read_text().splitlines()} - {*ours.read_text().splitlines()}
+            assert not missing, f"{generated} lacks {missing}"
+        assert "\n0 of " in run("hcnb", "run", "default", "--dry-run", capture_output=True).stdout
+
+        run("hcnb", "copy", "mine")
+        one_study = "-p", "study", "epochs", "-p", "output_dir", "one", "--no-progress-bar"
+        run("python", "-m", "papermill", "mine/notebooks/ablations.ipynb", "out.ipynb", *one_study)
+        assert [file.stem for file in empty.glob("one/figures/*.png")] == ["ablation-epochs"]
+        assert contents(package) == before, "something was written inside the package"
+    print(f"Installed from {kind}, hcnb brings back every figure in an empty folder.")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] not in (["wheel"], ["git"]):
+        sys.exit(__doc__)
+    main(sys.argv[1])
