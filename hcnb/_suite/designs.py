@@ -38,6 +38,7 @@ class Design:
     ) -> Self:
         """A study keeps the epochs or sigmas that it is about, and one network stays one."""
         is_noisy = self.sigmas != (0,)
+        has_one_width = is_noisy and len(self.sigmas) == 1
 
         def several(given: tuple[int, ...], own: tuple[int, ...]) -> tuple[int, ...]:
             return (given if len(own) > 1 else given[-1:]) or own
@@ -47,9 +48,7 @@ class Design:
             checkpoints=several(checkpoints, self.checkpoints),
             seeds=several(seeds, self.seeds),
             epochs=(epochs,) if epochs and len(self.epochs) == 1 else self.epochs,
-            sigmas=(sigma,)
-            if sigma is not None and is_noisy and len(self.sigmas) == 1
-            else self.sigmas,
+            sigmas=(sigma,) if sigma is not None and has_one_width else self.sigmas,
             draws=draws if draws and is_noisy else self.draws,
             matrix_draws=self.matrix_draws and (draws or self.matrix_draws),
         )

@@ -71,6 +71,8 @@ def execute(
     finally:
         finished.set()
         _kill(managers)
+    if not running:
+        raise NotebookError("its kernel did not start")
     try:
         write_text(copy, nbformat.writes(running[0]))
     except OSError as error:

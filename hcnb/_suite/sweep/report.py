@@ -1,6 +1,7 @@
 """What a run prints: a line for each job, a live bar on a terminal, and a summary."""
 
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from tqdm import tqdm
 from hcnb._suite.sweep.jobs import Job
 from hcnb._suite.sweep.worker import Outcome
 
+_CURSOR_UP = re.compile(r"\x1b\[A\n?")  # between nested bars
 _LOG_SECONDS = 60  # between lines of progress, where there is no terminal
 
 
@@ -30,7 +32,7 @@ class Report:
     def heard(self, event: tuple[float, tuple[str, str]]) -> None:
         """A job's stderr: the stages' bars, and warnings, which end their line."""
         name, text = event[1]
-        for piece in filter(str.strip, text.split("\r")):
+        for piece in filter(str.strip, _CURSOR_UP.sub("", text).split("\r")):
             if "\n" in piece:
                 tqdm.write(f"{name}: {piece.strip()}", file=sys.stderr)
             elif piece == "started":

@@ -60,6 +60,5 @@ class Survey:
 
 
 def _place(job: Job) -> Place | None:
-    return (
-        (job.full_dataset, getattr(job.parameters, "data_dir", None)) if job.full_dataset else None
-    )
+    data_dir = getattr(job.parameters, "data_dir", None)
+    return (job.full_dataset, data_dir) if job.full_dataset else None

@@ -51,7 +51,9 @@ def perform(order: Order) -> Outcome:
 def _perform(order: Order) -> None:
     job, worker, folder = order.job, get_worker(), order.job.parameters.output_dir
     if receipts.software() != order.software:
-        raise OSError(f"the worker {worker.address} has another version of hcnb or its libraries")
+        raise OSError(
+            f"hcnb or its libraries on {worker.address} differ from those the run began with"
+        )
     if not folders.is_held_by(folder, order.run):
         raise OSError(f"the worker {worker.address} does not share the folder {folder}")
     task = worker.state.tasks[worker.get_current_task()]
