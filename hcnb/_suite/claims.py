@@ -179,7 +179,7 @@ def _on_active_learning(runs: list[ablations.Measured], delta: float) -> Iterato
         for strategy in ("coreset", "random", "smallest margin")
     )
     yield finding(
-        "Proposed: it gives much tighter bounds from as many labels",
+        "Proposed: coreset active learning gives much tighter bounds",
         f"The audited error is at most {ours:.4f} on average at {final[0]['labels']:,} labels, "
         f"against {random:.4f} for random ones. Smallest margin gives {margin:.4f}",
         ours < random and not is_near(ours, random),

@@ -1,6 +1,5 @@
 """Turn values as people and papermill spell them into numbers, flags, lists and paths."""
 
-import os
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -51,7 +50,10 @@ def path(name: str, value: object) -> Path | None:
         return None
     if isinstance(value, bool) or not isinstance(value, str | int | Path) or "\0" in str(value):
         raise refuse(name, value, "a path")
-    return Path(os.path.expanduser(str(value))).absolute()  # noqa: PTH111 (Path's refuses ~typo)
+    try:
+        return Path(str(value)).expanduser().absolute()
+    except RuntimeError:
+        raise refuse(name, value, "a path whose ~ names a home folder") from None
 
 
 def check_names(kind: str, given: Iterable[object], known: Collection[str]) -> None:

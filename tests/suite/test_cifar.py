@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import io
 import os
@@ -147,12 +148,12 @@ def test_the_verdicts_follow_the_results(params):
     paper = experiment.paper_scale(params, "cifar100")
 
     def verdicts(**values):
-        changed = [
-            replace(c, bounds=replace(c.bounds, **{k: v[i] for k, v in values.items()}))
-            for i, c in enumerate(paper)
-        ]
-        return [holds for _, _, holds in findings.on_cifar(changed)][:3]
+        changed = [copy.copy(checkpoint) for checkpoint in paper]
+        for i, c in enumerate(changed):
+            vars(c)["bounds"] = replace(paper[i].bounds, **{k: v[i] for k, v in values.items()})
+        return [found.verdict for found in findings.on_cifar(changed)][:2]
 
-    low, crossing = [0.9] * 4, [1.3, 1.2, 1.1, 0.9]
-    assert verdicts(first_term=low, bound_1=low, bound_2=crossing) == [True] * 3
-    assert verdicts(first_term=crossing, bound_1=crossing, bound_2=low) == [False] * 3
+    low, crossing, high = [0.9] * 4, [1.3, 1.2, 1.1, 0.9], [1.1] * 4
+    assert verdicts(first_term=low, bound_1=low, bound_2=crossing) == ["reproduces"] * 2
+    assert verdicts(first_term=low, bound_1=crossing, bound_2=low) == ["in part"] * 2
+    assert verdicts(first_term=crossing, bound_1=crossing, bound_2=high) == ["does not"] * 2

@@ -78,6 +78,7 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("seed: [0, -1]", "seed=-1 .* at least 0"),
         ("seed:", "seed=None"),
         ("study: baselines\nsigma: 0", "sigma=0 .* above 0"),
+        ("output_dir: ~no-such-user/x", "output_dir=.* home folder"),
         ("study: sigmas", "study='sigmas' .* 'sigma', 'draws'"),
         ("study: ../../x", "study='../../x'"),
         ("dataset: $\\frac{x}$", "dataset=.* must be one of"),

@@ -70,7 +70,11 @@ def test_a_run_waits_for_a_worker_but_not_for_a_dead_scheduler(lab):
 
 
 def test_ctrl_c_ends_in_one_line_and_leaves_no_process(lab):
-    driver, _ = lab.start_and_stop_at_gate("--workers", 1, start_new_session=True)
+    def as_on_a_terminal():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+
+    driver, _ = lab.start_and_stop_at_gate("--workers", 1, preexec_fn=as_on_a_terminal)
     os.killpg(driver.pid, signal.SIGINT)
     done = finish(driver)
     assert done.returncode == 130 and done.stderr.startswith("hcnb: interrupted")
