@@ -2,6 +2,7 @@
 
 import logging
 import re
+import subprocess
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from traitlets.config import Config
 from hcnb._files import write_text
 
 _POLL_SECONDS = 0.5
+_STARTS = 4  # kernels that start together can pick the same free port, and one of them then dies
 logging.getLogger("papermill").addHandler(logging.NullHandler())  # the driver gives each cause
 
 
@@ -41,16 +43,15 @@ def execute(
             # This interpreter, whichever one the user has registered as "python3".
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
             managers.append(self)
-            await super().start_kernel(**options, env=dict(environment))
+            # What its cells print still arrives, as messages.
+            await super().start_kernel(**options, env=dict(environment), stderr=subprocess.DEVNULL)
 
     def kill_when_unwanted() -> None:
         while not finished.wait(_POLL_SECONDS):
             if not is_wanted():
                 _kill(managers)
 
-    threading.Thread(target=kill_when_unwanted, daemon=True).start()
-    cause = None
-    try:
+    def attempt() -> None:
         papermill.execute_notebook(
             notebook,
             None,  # papermill would rewrite the file in place after each cell
@@ -64,6 +65,19 @@ def execute(
             extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             start_timeout=300,
         )
+
+    threading.Thread(target=kill_when_unwanted, daemon=True).start()
+    cause = None
+    try:
+        for starts_left in reversed(range(_STARTS)):
+            try:
+                attempt()
+                break
+            except RuntimeError as error:
+                if running:
+                    raise
+                if not (starts_left and is_wanted()):
+                    raise NotebookError(f"its kernel did not start ({one_line(error)})") from None
     except papermill.PapermillExecutionError as error:
         cause = one_line(error.evalue or error.ename)
     except DeadKernelError:
@@ -71,8 +85,6 @@ def execute(
     finally:
         finished.set()
         _kill(managers)
-    if not running:
-        raise NotebookError("its kernel did not start")
     try:
         write_text(copy, nbformat.writes(running[0]))
     except OSError as error:
