@@ -15,6 +15,7 @@ dependencies:
   - nbval>=0.11
   - numba>=0.60
   - numpy>=2.0
+  - pandas>=2.2
   - papermill>=2.6
   - pillow>=10.0
   - pytest>=8.0

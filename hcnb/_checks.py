@@ -1,14 +1,23 @@
 """Argument checks. Each error names the argument, its value and what is allowed."""
 
 import math
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
 
 MOST_POINTS = 10_000_000  # for `certify` and `plan_audit`
+MOST_DRAWS = 1_000_000
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:80]}..."
 
 
 def refuse(name: str, value: object, allowed: str) -> ValueError:
-    shown = value if isinstance(value, Real) else repr(value)
+    shown = brief(str(value) if isinstance(value, Real) else repr(value))
     return ValueError(f"{name}={shown} is not allowed: {name} must be {allowed}")
 
 
@@ -51,3 +60,58 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise refuse(name, value, "one of " + ", ".join(map(repr, choices)))
     return value
+
+
+def as_array(name: str, values: Any) -> np.ndarray:
+    """`np.asarray`, which alone would drop a mask, and fail on some tensors and on `pd.NA`."""
+    if hasattr(values, "detach"):  # a tensor, perhaps with a gradient, on a GPU or in bfloat16
+        if hasattr(values, "get_mask"):
+            raise ValueError(f"{name} is a masked tensor: fill or drop its masked entries")
+        values = values.detach().cpu()
+        is_narrow = values.is_floating_point() and values.element_size() < 4
+        return np.asarray(values.float() if is_narrow else values)
+    if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:
+        values = [as_array(name, value) for value in values]
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries: fill or drop them")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths") from None
+    if array.dtype == object and array.size:  # as from pandas's nullable types
+        kinds = {kind.__name__ for kind in set(map(type, array.flat))}
+        if kinds & {"NAType", "NoneType", "MaskedConstant"}:
+            raise ValueError(f"{name} has missing values: fill or drop them")
+        if all(isinstance(value, Real | np.bool_) for value in array.flat):
+            return np.array(array.tolist())
+    return array
+
+
+def index_of(values: Any) -> Any:
+    """The row labels of a pandas object; None for anything else."""
+    return values.index if hasattr(values, "iloc") else None
+
+
+def check_same_order(**named: Any) -> None:
+    """Rows are matched by position, so two pandas objects must not order the same labels apart."""
+    (first, one), (second, other) = ((name, index_of(values)) for name, values in named.items())
+    if one is None or other is None or one.equals(other) or len(one) != len(other):
+        return
+    if one.isin(other).all() and other.isin(one).all():
+        raise ValueError(
+            f"{first} and {second} have the same index in different orders: reindex one like the "
+            "other, or pass arrays to match them by position"
+        )
+
+
+def warn_if_shuffled(name: str, values: Any) -> None:
+    """For one value a point: an index that permutes 0 to N - 1 may be meant as the points' own."""
+    index = index_of(values)
+    if index is None or index.is_monotonic_increasing or index.dtype.kind not in "iu":
+        return
+    if np.array_equal(np.sort(index), np.arange(len(index))):
+        warnings.warn(
+            f"{name} is read by position, and its index is shuffled: if the index numbers the "
+            f"points, pass {name}.sort_index(); otherwise pass {name}.to_numpy()",
+            stacklevel=3,
+        )

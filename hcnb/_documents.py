@@ -28,14 +28,15 @@ def dump(
 
 def parse(source: Location, newest: dict[str, int]) -> dict[str, Any]:
     """`source` is a path or the text itself. `newest` is the latest version of each format."""
-    is_text = isinstance(source, str) and source.lstrip().startswith("{")
+    text = source.removeprefix("\ufeff") if isinstance(source, str) else ""  # a byte-order mark
+    is_text = text.lstrip().startswith("{")
     name = "the text" if is_text else os.fspath(source)
-    content = str(source) if is_text else Path(source).expanduser().read_bytes()
+    content = text if is_text else Path(source).expanduser().read_bytes()
     try:
         document = json.loads(content)
         kind, version = document["format"], document["version"]
         is_too_new = version > newest[kind]
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError(f"{name} is damaged, or is not one of: {', '.join(newest)}") from None
     if is_too_new:
         raise ValueError(

@@ -1,11 +1,11 @@
 """Atomic writes, array files without pickle, and the snapshots that long stages resume from."""
 
+import hashlib
 import os
 import time
 import uuid
 import warnings
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -52,10 +52,31 @@ def read_arrays(path: Path) -> Arrays:
     """Read a whole .npz file. Its checksums catch a damaged or truncated one."""
     with path.open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return dict(archive)
-        except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+            with zipfile.ZipFile(file) as archive:
+                return dict(_members(archive))
+        except Exception as error:  # zipfile and NumPy raise a dozen kinds on damaged bytes
             raise ValueError(f"{path} is not a readable .npz file of numbers ({error})") from None
+
+
+def _members(archive: zipfile.ZipFile) -> Iterator[tuple[str, np.ndarray]]:
+    for member in archive.infolist():
+        if member.comment:  # a wrong length, which hides the entries after it
+            raise ValueError("its directory is damaged")
+        with archive.open(member) as stream:
+            if member.filename.endswith(".npy"):
+                array = np.lib.format.read_array(stream, allow_pickle=False)
+                if stream.read(1):  # the checksum is only compared at the end
+                    raise ValueError(f"{member.filename} is longer than its header says")
+                yield member.filename.removesuffix(".npy"), array
+
+
+def array_digest(*arrays: np.ndarray) -> str:
+    """SHA-256 of their types, shapes and values."""
+    content = hashlib.sha256()
+    for array in arrays:
+        content.update(f"{array.dtype.str}{array.shape}".encode())
+        content.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return content.hexdigest()
 
 
 class Snapshot:

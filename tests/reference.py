@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from hcnb._nets.isolation import evaluation_copy
 from hcnb._nets.noise import Stream, lane_states, perturb
+from hcnb._nets.replica import copy_model
 from hcnb._nets.sample import logits
 
 
@@ -37,14 +37,17 @@ def dense_frank_wolfe(losses, m, p=None):
 
 
 def drawn_model(posterior, seed, draw):
-    model = evaluation_copy(posterior._model)
+    """A fresh model, given the draw's weights in train mode and then put in eval mode."""
+    model = copy_model(posterior._model)
+    model.train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    mean = nn.utils.parameters_to_vector(weights).detach()
+    mean = torch.cat([weight.detach().flatten() for weight in weights])
     std = torch.cat([std.flatten() for std in posterior.std.values()])
     theta = torch.empty_like(mean, device="cpu")
     states = lane_states(seed, Stream.DRAW, draw)
     perturb(states, mean.cpu().numpy(), std.cpu().numpy(), theta.numpy())
     nn.utils.vector_to_parameters(theta.to(mean.device), weights)
+    model.eval()
     return model
 
 

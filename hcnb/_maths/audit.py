@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcnb import _documents
-from hcnb._checks import probability, refuse, whole_number
+from hcnb._checks import as_array, index_of, probability, refuse, whole_number
 from hcnb._maths.bounds import risk_bounds
 from hcnb._maths.matrix import LossMatrix
 from hcnb._maths.strata import Stratum, most_errors
@@ -37,6 +37,7 @@ class AuditPlan:
         """At least the error on all N points, with probability 1 - delta over the plan's seed.
 
         `errors` says for each of `indices`, in that order, whether the classifier is wrong there.
+        A pandas Series whose index is `indices` may be in any order.
         `known_errors` counts its errors on the points that were `labelled` beforehand; left
         out, it is 0, with a warning if there are any.
 
@@ -80,15 +81,27 @@ class AuditPlan:
         return known
 
     def _checked_errors(self, errors: ArrayLike) -> np.ndarray:
-        wrong, count = as_array(errors), len(self.indices)
+        wrong, count = as_array("errors", errors), len(self.indices)
         allowed = f"errors must be {count} booleans, one for each of the plan's indices"
         if wrong.shape not in ((count,), (count, 1)):
             raise ValueError(f"errors has shape {wrong.shape}: {allowed}")
-        if np.ma.is_masked(errors):
-            raise ValueError(f"errors has masked entries: {allowed}")
         if not (valid := (wrong == 0) | (wrong == 1)).all():
             raise ValueError(f"errors contains {wrong[~valid].tolist()[0]!r}: {allowed}")
-        return wrong.ravel().astype(bool)
+        return wrong.ravel().astype(bool)[self._order_of(index_of(errors))]
+
+    def _order_of(self, index: Any) -> np.ndarray | slice:
+        """Where each of `indices` is among values with this pandas index, or with none."""
+        if index is None:
+            return slice(None)
+        if index.is_unique and (places := index.get_indexer(self.indices)).min() >= 0:
+            return places
+        if not np.array_equal(index, np.arange(len(index))):
+            warnings.warn(
+                "errors has an index that is not the plan's indices, so it is read by position: "
+                "pass errors.to_numpy() if it is in the plan's order",
+                stacklevel=4,
+            )
+        return slice(None)
 
     def to_json(self, path: _documents.Location | None = None) -> str:
         """The plan as text for `hcnb.load`. A `path` that holds anything else is not replaced."""
@@ -112,13 +125,6 @@ class AuditPlan:
         parts = zip(np.bincount(self._stratum_of), self._stratum_sizes, strict=True)
         drawn = " and ".join(f"{labels:,} of {size:,}" for labels, size in parts)
         return f"<audit plan for {self._points:,} points: label {drawn}; seed {self.seed}>"
-
-
-def as_array(values: Any) -> np.ndarray:
-    if hasattr(values, "detach"):  # a tensor, perhaps with a gradient, on a GPU or in bfloat16
-        values = values.detach().cpu()
-        values = values.double() if values.is_floating_point() else values
-    return np.asarray(values)
 
 
 def frozen(values: ArrayLike) -> np.ndarray:

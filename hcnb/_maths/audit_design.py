@@ -7,8 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcnb._checks import MOST_POINTS, probability, refuse, whole_number
-from hcnb._maths.audit import AuditPlan, as_array, frozen
+from hcnb._checks import (
+    MOST_POINTS,
+    as_array,
+    check_same_order,
+    probability,
+    refuse,
+    warn_if_shuffled,
+    whole_number,
+)
+from hcnb._maths.audit import AuditPlan, frozen
 
 _MOST_LABELS = 100_000
 # By expected error: the share of the points in the doubtful stratum, and its share of the labels.
@@ -42,6 +50,8 @@ def plan_audit(
     budget = whole_number("budget", budget, most=_MOST_LABELS)
     seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, least=0)
     scores = _checked_confidence(confidence)
+    check_same_order(confidence=confidence, labelled=labelled)
+    warn_if_shuffled("confidence", confidence)
     pool = np.flatnonzero(~_labelled_mask(labelled, len(scores)))
     if budget > len(pool):
         raise refuse("budget", budget, f"at most {len(pool)}, the number of unlabelled points")
@@ -93,8 +103,9 @@ def _checked_confidence(confidence: Any) -> np.ndarray:
         shape = (len(confidence),) if hasattr(confidence, "__len__") else ()
     if not (shape and 1 <= shape[0] <= MOST_POINTS and tuple(shape[1:]) in ((), (1,))):
         raise ValueError(f"confidence has shape {tuple(shape)}: {allowed}")
+    values = as_array("confidence", confidence)
     try:
-        scores = np.ascontiguousarray(as_array(confidence), float).reshape(shape[0])
+        scores = np.ascontiguousarray(values, float).reshape(shape[0])
     except (TypeError, ValueError):
         raise ValueError(f"confidence holds something else than numbers: {allowed}") from None
     if np.isnan(scores).any():
@@ -103,9 +114,10 @@ def _checked_confidence(confidence: Any) -> np.ndarray:
 
 
 def _labelled_mask(labelled: ArrayLike | None, points: int) -> np.ndarray:
-    given, mask = as_array([] if labelled is None else labelled), np.zeros(points, bool)
+    given, mask = as_array("labelled", [] if labelled is None else labelled), np.zeros(points, bool)
     allowed = f"labelled must be distinct indices from 0 to {points - 1}, or {points} booleans"
     if given.dtype == bool and given.shape == (points,):
+        warn_if_shuffled("labelled", labelled)
         return given
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise ValueError(f"labelled has shape {given.shape} and type {given.dtype}: {allowed}")

@@ -61,7 +61,7 @@ def risk_bounds(
     m, delta = whole_number("m", m), probability("delta", delta)
     low, high = _checked_range(loss_range)
     merged = read_losses(losses, (low, high))
-    vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points)
+    vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points, losses)
     missed = 0.0
     if isinstance(losses, LossMatrix) and losses.audit_size:
         missed = mean_upper(losses.misses / losses.audit_size, _AUDIT_SHARE * delta)

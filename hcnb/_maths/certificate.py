@@ -12,7 +12,17 @@ from hcnb._maths.bounds import Bounds
 from hcnb._maths.coreset import Coreset
 from hcnb._maths.rate import Constants
 
-FORMAT, VERSION = "hcnb-certificate", 1
+FORMAT, VERSION = "hcnb-certificate", 2
+_MAX_NAMES_SHOWN = 12
+
+
+def no_effect_note(names: list[str]) -> str:
+    shown, more = ", ".join(names[:_MAX_NAMES_SHOWN]), len(names) - _MAX_NAMES_SHOWN
+    return (
+        f"These trainable weights have no effect on the given points: {shown}"
+        f"{f' and {more:,} more' if more > 0 else ''}. That is harmless for an unused head, but if "
+        "they were merged or cached into other tensors, the bound does not cover noise on them."
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,13 +57,15 @@ class Certificate:
     def _notes(self) -> list[str]:
         model, misses = self._facts["model"], self._facts["audit"]["misses"]
         guessing = 1 - 1 / model["classes"]
+        no_effect = model.get("no_effect", [])  # version 1 lacks this and the precision
         notes = {
+            f"WARNING: {no_effect_note(no_effect)}": no_effect,
             f"VACUOUS: guessing at random has an error of {guessing:.4f}.": self.vacuous,
             f"With no noise, the network's error on these points is {self.error:.4f}.": True,
             f"{model['frozen_weights']:,} frozen weights were left unperturbed, and "
             f"{model['perturbed_weights']:,} were perturbed.": model["frozen_weights"],
-            "Half-precision weights were upcast to float32, and the bound is about that "
-            "network: half precision cannot resolve a small noise.": model["upcast"],
+            f"The weights were upcast to {model.get('precision', 'float32')}, and the bound is "
+            "about that network: their own precision cannot resolve the noise.": model["upcast"],
             f"The audit found {misses:,} errors that the fast path missed; the bound allows "
             f"{self.bounds.allowance:.4f} for them.": misses,
         }
@@ -76,7 +88,9 @@ class Certificate:
             "residuals": self.bounds.coreset.residuals.tolist(),
         }
         content = {"guarantee": self._guarantee(), "error": self.error, "bounds": bounds}
-        return _documents.dump(FORMAT, VERSION, content | self._facts | {"coreset": coreset}, path)
+        # One that was loaded from version 1 cannot vouch that every weight has an effect.
+        version = VERSION if "no_effect" in self._facts["model"] else 1
+        return _documents.dump(FORMAT, version, content | self._facts | {"coreset": coreset}, path)
 
     @classmethod
     def _from_content(cls, content: dict[str, Any]) -> Self:

@@ -45,7 +45,7 @@ def frank_wolfe(losses: LossMatrix | ArrayLike, m: int, p: ArrayLike | None = No
     """
     m = whole_number("m", m)
     merged = read_losses(losses)
-    vertices = read_vertices(p, merged.points)
+    vertices = read_vertices(p, merged.points, losses)
     if len(vertices) != 1:
         raise ValueError(
             f"p holds {len(vertices)} distributions: frank_wolfe takes one, risk_bounds a hull"

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
-from hcnb._checks import non_negative
+from hcnb._checks import as_array, check_same_order, index_of, non_negative, warn_if_shuffled
 
 _SUM_TOLERANCE = 1e-6  # admits vectors normalised in float32
 
@@ -25,17 +25,24 @@ class Ellipsoid:
         object.__setattr__(self, "rho", non_negative("rho", self.rho))
 
 
-def read_vertices(p: ArrayLike | None, points: int) -> np.ndarray:
+def read_vertices(p: Any, points: int, losses: object = None) -> np.ndarray:
     """One distribution or the vertices of a hull, as a checked K x N array."""
     if p is None:
         return np.full((1, points), 1 / points)
     allowed = f"p must be None, {points} probabilities, or K rows of {points} probabilities"
+    # The points are a Series's index, and a DataFrame's columns.
+    for by_point in p if isinstance(p, list | tuple) else [p]:
+        if index_of(by_point) is not None:
+            check_same_order(losses=losses, p=by_point.T)
+            if index_of(losses) is None:
+                warn_if_shuffled("p", by_point.T)
+    values = as_array("p", p)
     try:
-        vertices = np.atleast_2d(np.asarray(p, dtype=float))
+        vertices = np.atleast_2d(values.astype(float))
     except (TypeError, ValueError):
         raise ValueError(f"p is a {type(p).__name__}, not an array of numbers: {allowed}") from None
     if vertices.shape[1:] != (points,) or len(vertices) == 0:
-        raise ValueError(f"p has shape {np.shape(p)}: {allowed}")
+        raise ValueError(f"p has shape {values.shape}: {allowed}")
     if not vertices.min() >= 0:
         raise ValueError(f"p contains {vertices.min()}: probabilities must be at least 0")
     totals = vertices.sum(axis=1, keepdims=True)

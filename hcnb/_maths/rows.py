@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hcnb._checks import as_array
 from hcnb._maths.matrix import LossMatrix
 
 _BLOCK_ENTRIES = 2**21
@@ -138,10 +139,7 @@ def _from_matrix(matrix: LossMatrix) -> Losses:
 
 def _checked_array(losses: ArrayLike, loss_range: tuple[float, float] | None) -> np.ndarray:
     allowed = "losses must be an N x J array of real numbers, with N and J at least 1"
-    try:
-        array = np.asarray(losses)
-    except ValueError:
-        raise ValueError(f"losses has rows of different lengths: {allowed}") from None
+    array = as_array("losses", losses)
     if array.ndim != 2 or array.size == 0 or array.dtype.kind not in "biuf":
         raise ValueError(f"losses has shape {array.shape} and type {array.dtype}: {allowed}")
     for extreme in float(array.min()), float(array.max()):

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from hcnb._checks import MOST_POINTS, non_negative, positive, probability, refuse, whole_number
+from hcnb._checks import (
+    MOST_DRAWS,
+    MOST_POINTS,
+    non_negative,
+    positive,
+    probability,
+    refuse,
+    whole_number,
+)
 from hcnb._files import Snapshot
 from hcnb._maths.bounds import risk_bounds, working_bytes
 from hcnb._maths.certificate import Certificate
@@ -14,15 +22,16 @@ from hcnb._maths.matrix import LossMatrix
 from hcnb._nets import losses, memory
 from hcnb._nets.estimate import estimated_seconds, spoken
 from hcnb._nets.hessian import MOST_EXACT_CLASSES, hessian_on
-from hcnb._nets.isolation import check_module, evaluation_copy, isolated, placement, trainable
-from hcnb._nets.posterior import Posterior, widths
+from hcnb._nets.isolation import isolated
+from hcnb._nets.model_checks import check_module
+from hcnb._nets.posterior import posterior_from_hessian
 from hcnb._nets.provenance import digest, environment
 from hcnb._nets.reading import Data, check_size
+from hcnb._nets.replica import placement, trainable
 from hcnb._nets.sample import Sample, read_sample
-from hcnb._nets.sampler import Sampler
+from hcnb._nets.sampler import Sampler, precision_for
 from hcnb._progress import announce
 
-_MOST_DRAWS = 1_000_000
 _LEAST_FREE_BYTES = 5 * 10**7
 
 
@@ -48,7 +57,7 @@ def certify(
     """
     settings: dict[str, Any] = {
         "sigma": non_negative("sigma", sigma),
-        "draws": whole_number("draws", draws, most=_MOST_DRAWS),
+        "draws": whole_number("draws", draws, most=MOST_DRAWS),
         "delta": probability("delta", delta),
         "seed": whole_number("seed", seed, least=0),
     }
@@ -61,45 +70,52 @@ def certify(
     shares = memory.Shares.of(int(memory_gb * 1e9) - fixed)
 
     with isolated():
-        centre = evaluation_copy(model)
-        samples = [read_sample(centre, data, shares, MOST_POINTS, model) for data in (train, full)]
-        facts = {
+        samples = [read_sample(model, data, shares, MOST_POINTS) for data in (train, full)]
+        facts: dict[str, Any] = {
             "settings": settings,
-            "model": _describe(model, samples[1].classes),
+            "model": None,  # keeps its place in the file
             **{
                 name: {"points": len(sample), "digest": digest((sample.inputs, sample.labels))}
                 for name, sample in zip(("train", "full"), samples, strict=True)
             },
         }
-        matrix, error = _audited_matrix(centre, samples[0], samples[1], settings, memory_gb, fixed)
+        matrix, error, facts["model"] = _audited_matrix(
+            model, samples[0], samples[1], settings, memory_gb, fixed
+        )
     facts["audit"] = {"size": matrix.audit_size, "misses": int(matrix.misses.sum())}
-    facts["environment"] = environment(placement(centre)[0])
+    facts["environment"] = environment(placement(model)[0])
     return Certificate(risk_bounds(matrix, len(samples[0]), delta=settings["delta"]), error, facts)
 
 
 def _audited_matrix(
-    centre: nn.Module,
+    model: nn.Module,
     train: Sample,
     full: Sample,
     settings: dict[str, Any],
     memory_gb: float,
     fixed: int,
-) -> tuple[LossMatrix, float]:
-    """The loss matrix, and the centre's own error."""
+) -> tuple[LossMatrix, float, dict[str, Any]]:
+    """The loss matrix, the model's own error, and what the certificate says of the model."""
     sigma, draws = settings["sigma"], settings["draws"]
     activations = memory.LEAST_BATCH * max(train.point_bytes, full.point_bytes)
     _require(memory_gb, fixed + activations, "the weights and this model's activations")
     _require(memory_gb, fixed + working_bytes(len(full), 0, draws), f"{len(full):,} points")
-    seconds = estimated_seconds(centre, train, full, sigma, draws)
+    seconds = estimated_seconds(model, train, full, sigma, draws)
     announce(f"Certifying {len(full):,} points on {draws:,} draws: roughly {spoken(seconds)}.")
 
-    posterior = Posterior(centre, widths(hessian_on(centre, train), sigma), sigma)
+    posterior = posterior_from_hessian(model, hessian_on(model, train), sigma)
+    dtype = precision_for(model, posterior.std)
+    if dtype != placement(model)[1]:
+        fixed *= 2
+        _require(memory_gb, fixed + 2 * activations, "this model in float64, which sigma needs")
     with Sampler(posterior, full, settings["seed"]) as sampler:
+        no_effect = losses.warn_of_weights_without_effect(sampler)
         state = losses.screen(sampler, "screened")
         band = len(state["band"])
         reason = f"the {band:,} points that this sigma can flip, on {draws:,} draws"
         _require(memory_gb, fixed + working_bytes(len(full), band, draws), reason)
-        return losses.complete(sampler, state, draws, Snapshot()), float(state["wrong"].mean())
+        matrix = losses.complete(sampler, state, draws, Snapshot())
+    return matrix, float(state["wrong"].mean()), _describe(model, full.classes, dtype, no_effect)
 
 
 def _require(memory_gb: float, needed: int, reason: str) -> None:
@@ -108,16 +124,21 @@ def _require(memory_gb: float, needed: int, reason: str) -> None:
         raise refuse("memory_gb", memory_gb, f"at least {least:g}, for {reason}")
 
 
-def _describe(model: nn.Module, classes: int) -> dict[str, Any]:
-    perturbed = trainable(model)
-    count = sum(weight.numel() for weight in perturbed.values())
+def _describe(
+    model: nn.Module, classes: int, dtype: torch.dtype, no_effect: list[str]
+) -> dict[str, Any]:
+    sizes = {name: weight.numel() for name, weight in trainable(model).items()}
+    frozen = {name: w.numel() for name, w in model.named_parameters() if name not in sizes}
     return {
         "class": type(model).__name__,
         "digest": digest((*model.parameters(), *model.buffers())),
         "classes": classes,
-        "perturbed_weights": count,
-        "frozen_weights": sum(weight.numel() for weight in model.parameters()) - count,
-        "frozen": [name for name, _ in model.named_parameters() if name not in perturbed],
-        "upcast": any(w.dtype in (torch.float16, torch.bfloat16) for w in model.parameters()),
+        "perturbed_weights": sum(size for name, size in sizes.items() if name not in no_effect),
+        "frozen_weights": sum(frozen.values()),
+        "frozen": list(frozen),
+        "no_effect": no_effect,
+        "upcast": dtype != placement(model)[1]
+        or any(w.dtype in (torch.float16, torch.bfloat16) for w in model.parameters()),
+        "precision": str(dtype).removeprefix("torch."),
         "hessian": "Gauss-Newton" + (", sampled" if classes > MOST_EXACT_CLASSES else ""),
     }

@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+import torch
 from torch import nn
 
 from hcnb._nets.hessian import hessian_on
-from hcnb._nets.isolation import trainable
 from hcnb._nets.linearised import USEFUL_SHARE, cost_of_a_contest
 from hcnb._nets.losses import AUDIT_SIZE
 from hcnb._nets.noise import Stream
 from hcnb._nets.posterior import Posterior
+from hcnb._nets.replica import Replica, trainable
 from hcnb._nets.sample import Sample
 from hcnb._nets.sampler import Sampler
 from hcnb._nets.screen import BAND_SPREADS, PILOT_DRAWS, screening_passes, spreads_of
@@ -26,9 +28,10 @@ def estimated_seconds(
     model: nn.Module, train: Sample, full: Sample, sigma: float, draws: int
 ) -> float:
     hessian, _ = _seconds_per_point(lambda rows: hessian_on(model, train, rows), len(train))
-    forward, probed = _seconds_per_point(lambda rows: full.margins(model, rows), len(full))
+    forward, probed = _seconds_per_point(partial(full.margins, Replica(model)), len(full))
     # The true widths are not known yet; sigma is their upper limit.
-    std = {name: w.new_tensor(sigma).expand(w.shape) for name, w in trainable(model).items()}
+    width = torch.tensor(sigma, device="cpu")
+    std = {name: width.expand(weight.shape) for name, weight in trainable(model).items()}
     with Sampler(Posterior(model, std, sigma), full, seed=0) as sampler:
         share = _band_share(sampler, probed)
         cost = cost_of_a_contest(sampler)

@@ -1,42 +1,49 @@
 """The gradient of a combination of logits, for each point on its own."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import functional_call, grad, vmap
 
+from hcnb._nets.replica import Replica, trainable
 from hcnb._nets.sample import logits
 
 
 def per_point_gradients(
-    model: nn.Module, weights: Mapping[str, Tensor], inputs: Tensor, directions: Tensor, budget: int
+    replica: Replica, names: Sequence[str], inputs: Tensor, directions: Tensor, budget: int
 ) -> Iterator[dict[str, Tensor]]:
-    """Gradients of `directions[n] . logits[n]` in the model's `weights`, in `budget` bytes."""
+    """Gradients of `directions[n] . logits[n]` in the named weights, in `budget` bytes."""
 
-    def projected(weights: dict[str, Tensor], point: Tensor, direction: Tensor) -> Tensor:
-        outputs = logits(lambda x: functional_call(model, weights, (x,)), point[None].clone())
-        return (outputs * direction).sum()
+    @torch.no_grad()
+    def together(points: Tensor, directions: Tensor) -> dict[str, Tensor]:
+        model = replica.model()
+
+        def projected(weights: dict[str, Tensor], point: Tensor, direction: Tensor) -> Tensor:
+            outputs = logits(lambda x: functional_call(model, weights, (x,)), point[None].clone())
+            return (outputs * direction).sum()
+
+        weights = {name: w.detach() for name, w in trainable(model).items() if name in names}
+        return vmap(grad(projected), in_dims=(None, 0, 0))(weights, points, directions)
 
     @torch.enable_grad()
-    def one_at_a_time(points: Tensor, directions: Tensor) -> dict[str, Tensor]:
-        scores = (
-            (logits(model, point[None].clone()) * direction).sum()
-            for point, direction in zip(points, directions, strict=True)
-        )
-        each = [torch.autograd.grad(s, [*weights.values()], materialize_grads=True) for s in scores]
-        stacks = (torch.stack([g.to_dense() for g in same]) for same in zip(*each, strict=True))
-        return dict(zip(weights, stacks, strict=True))
+    def alone(point: Tensor, direction: Tensor) -> list[Tensor]:
+        model = replica.model()
+        weights = [weight for name, weight in trainable(model).items() if name in names]
+        score = (logits(model, point[None].clone()) * direction).sum()
+        if not score.requires_grad:
+            return [torch.zeros_like(weight) for weight in weights]
+        return [g.to_dense() for g in torch.autograd.grad(score, weights, materialize_grads=True)]
 
-    together = torch.no_grad()(vmap(grad(projected), in_dims=(None, 0, 0)))
-    fixed = {name: weight.detach() for name, weight in weights.items()}
-    chunk = max(1, budget // sum(weight.nbytes for weight in weights.values()))
+    count = sum(w.numel() for name, w in trainable(replica.template).items() if name in names)
+    chunk = max(1, budget // max(1, count * replica.dtype.itemsize))
     for pair in zip(inputs.split(chunk), directions.split(chunk), strict=True):
         try:
             with warnings.catch_warnings():  # vmap loops over what it cannot batch, and says so
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                gradients = together(fixed, *pair)
+                gradients = together(*pair)
         except RuntimeError:  # vmap refuses recurrent layers, TorchScript, and branches on a value
-            gradients = one_at_a_time(*pair)
+            stacks = map(torch.stack, zip(*map(alone, *pair), strict=True))
+            gradients = dict(zip(names, stacks, strict=True))
         yield gradients

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from hcnb._nets.gradients import per_point_gradients
-from hcnb._nets.isolation import evaluation_copy, isolated, trainable
+from hcnb._nets.isolation import isolated
+from hcnb._nets.model_checks import check_module
 from hcnb._nets.noise import Stream, generator
 from hcnb._nets.reading import Data
+from hcnb._nets.replica import Replica, trainable
 from hcnb._nets.sample import Sample, logits, not_a_number, read_sample
 from hcnb._progress import progress
 
@@ -31,36 +33,36 @@ def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
     >>> diagonal_hessian(model, ([[1.0], [2.0]], [0, 1]))
     {'weight': tensor([[0.6250]])}
     """
+    check_module(model)
     with isolated():
-        centre = evaluation_copy(model)
-        return hessian_on(centre, read_sample(centre, data, original=model))
+        return hessian_on(model, read_sample(model, data))
 
 
 @torch.enable_grad()
 def hessian_on(
     model: nn.Module, sample: Sample, rows: np.ndarray | None = None
 ) -> dict[str, Tensor]:
-    """The same for an `evaluation_copy`, with its data already read."""
-    model = evaluation_copy(model, share_memory=True)
-    totals = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
+    """The same, with the data already read."""
+    replica = Replica(model)
+    totals = {name: torch.zeros_like(w) for name, w in trainable(replica.model()).items()}
     rng, count = generator(0, Stream.HESSIAN), len(sample if rows is None else rows)
     with progress("Hessian", total=count, unit="point") as bar:
-        for inputs, _ in sample.batches(model, rows):
-            _add_batch(model, inputs, totals, rng, sample.shares.gradient_batch)
+        for inputs, _ in sample.batches(replica, rows):
+            _add_batch(replica, inputs, totals, rng, sample.shares.gradient_batch)
             bar.update(len(inputs))
     return {name: total.div_(count) for name, total in totals.items()}
 
 
 def _add_batch(
-    model: nn.Module,
+    replica: Replica,
     inputs: Tensor,
     totals: dict[str, Tensor],
     rng: np.random.Generator,
     budget: int,
 ) -> None:
-    outputs, layers = _traced_forward(model, inputs)
+    outputs, layers = _traced_forward(replica.model(), inputs)
     shortcut = {name for names, _, _ in layers for name in names.values()}
-    others = {name: w for name, w in trainable(model).items() if name not in shortcut}
+    others = [name for name in totals if name not in shortcut]
     probes = [probe for _, _, probe in layers]
     for factor in _curvature_factors(outputs.detach(), rng):
         # A dense layer's gradient on one point is an outer product, and so is its square.
@@ -69,7 +71,7 @@ def _add_batch(
             for kind, name in names.items():
                 squared = slope.square()
                 totals[name] += squared.T @ squared_inputs if kind == "weight" else squared.sum(0)
-        stacks = per_point_gradients(model, others, inputs, factor, budget) if others else ()
+        stacks = per_point_gradients(replica, others, inputs, factor, budget) if others else ()
         for gradients in stacks:
             for name, gradient in gradients.items():
                 totals[name] += gradient.square().sum(dim=0)
@@ -84,7 +86,7 @@ def _curvature_factors(outputs: Tensor, rng: np.random.Generator) -> Iterator[Te
     if classes == 1:
         yield (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
     elif classes <= MOST_EXACT_CLASSES:
-        for c, one_hot in enumerate(torch.eye(classes).to(p)):
+        for c, one_hot in enumerate(torch.eye(classes, dtype=p.dtype, device=p.device)):
             yield p[:, c, None].sqrt() * (one_hot - p)
     else:
         uniform = torch.from_numpy(rng.random((len(p), 1))).to(p)

@@ -17,9 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hcnb._files import Arrays
 from hcnb._nets.gradients import per_point_gradients
-from hcnb._nets.isolation import placement, trainable
-from hcnb._nets.memory import trainable_bytes
 from hcnb._nets.noise import Stream
+from hcnb._nets.replica import trainable
 from hcnb._nets.sample import logits
 from hcnb._nets.sampler import Sampler
 from hcnb._nets.screen import ROUNDING
@@ -68,12 +67,13 @@ def predicted_margins(
     sampler: Sampler, band: np.ndarray, contests: np.ndarray, stream: Stream, draws: range
 ) -> np.ndarray:
     """Shape (draws, band). `contests` has rows (place in the band, rival class)."""
-    device, dtype = placement(sampler.centre)
+    device, dtype = sampler.centre.device, sampler.centre.dtype
     shares, columns = sampler.sample.shares, sampler.weight_count
     chunks = math.ceil(len(contests) / _rows_within(sampler, shares.gradients))
     gradients = torch.empty(math.ceil(len(contests) / chunks), columns, dtype=dtype, device=device)
-    noise = torch.empty(min(len(draws), _rows_within(sampler, shares.noise)), columns, dtype=dtype)
-    predicted = torch.full((len(draws), len(band)), torch.inf, dtype=dtype)
+    rows = min(len(draws), _rows_within(sampler, shares.noise))
+    noise = torch.empty(rows, columns, dtype=dtype, device="cpu")
+    predicted = torch.full((len(draws), len(band)), torch.inf, dtype=dtype, device="cpu")
     with progress("Linear model", total=chunks * len(draws), unit="draw") as bar:
         for chunk in np.array_split(contests, chunks):
             gaps = _write_gradients(sampler, band[chunk[:, 0]], chunk[:, 1], gradients)
@@ -89,25 +89,26 @@ def predicted_margins(
 
 def block_draws(sampler: Sampler, band: np.ndarray) -> int:
     """How many draws to predict together. Each block computes the gradients again."""
-    row_bytes = max(1, len(band)) * placement(sampler.centre)[1].itemsize
+    row_bytes = max(1, len(band)) * sampler.centre.dtype.itemsize
     return max(1, min(_MOST_BLOCK_DRAWS, sampler.sample.shares.predictions // row_bytes))
 
 
 def _rows_within(sampler: Sampler, budget: int) -> int:
     """How many vectors the size of the weights fit in `budget` bytes."""
-    return max(1, budget // trainable_bytes(sampler.centre))
+    return max(1, budget // (sampler.weight_count * sampler.centre.dtype.itemsize))
 
 
 def cost_of_a_contest(sampler: Sampler) -> float:
     """On one draw, in forward passes of one point. Each chunk of gradients redraws the noise."""
     inputs, _ = next(sampler.sample.batches(sampler.centre, np.arange(1)))
     # With gradients on, attention takes its ordinary path, whose operations can be counted.
+    model = sampler.centre.model()
     try:
         with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-            logits(sampler.centre, inputs)
+            logits(model, inputs)
     except (AssertionError, RuntimeError):  # the counter's hooks do not suit every model
         return np.inf
-    fits = 0 < trainable_bytes(sampler.centre) <= sampler.sample.shares.noise
+    fits = 0 < sampler.weight_count * sampler.centre.dtype.itemsize <= sampler.sample.shares.noise
     if not (fits and counter.get_total_flops()):
         return np.inf
     per_weight = 2 + _NOISE_OPERATIONS / _rows_within(sampler, sampler.sample.shares.gradients)
@@ -135,14 +136,14 @@ def _write_gradients(
 ) -> Tensor:
     """Put each contest's gradient in a row of `out`, and return the gaps."""
     model, budget, row = sampler.centre, sampler.sample.shares.gradient_batch, 0
-    gaps = out.new_empty(len(points))
+    gaps, names = out.new_empty(len(points)), list(trainable(model.template))
     for inputs, outputs, labels in _centre_batches(sampler, points):
         classes = sampler.sample.classes
         rival = torch.from_numpy(rivals[row : row + len(labels)]).to(labels.device)
         # A single logit is class 1's, against a fixed 0 for class 0.
         directions = (one_hot(labels, classes) - one_hot(rival, classes))[:, -outputs.shape[1] :]
         gaps[row : row + len(labels)] = (outputs.where(directions != 0, 0) * directions).sum(dim=1)
-        for gradients in per_point_gradients(model, trainable(model), inputs, directions, budget):
+        for gradients in per_point_gradients(model, names, inputs, directions, budget):
             parts = [gradient.reshape(len(gradient), -1) for gradient in gradients.values()]
             torch.cat(parts, dim=1, out=out[row : row + len(parts[0])])
             row += len(parts[0])

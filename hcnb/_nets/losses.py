@@ -1,5 +1,6 @@
 """The 0-1 loss of every point on every posterior draw: plain, or screened and audited."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from hcnb._checks import one_of, whole_number
 from hcnb._files import Arrays, Snapshot
+from hcnb._maths.certificate import no_effect_note
 from hcnb._maths.matrix import LossMatrix
 from hcnb._nets.isolation import isolated
 from hcnb._nets.linearised import block_draws, plan_linearisation, predicted_margins
@@ -44,13 +46,25 @@ def resumable_loss_matrix(
         )
     draws, seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
     method = one_of("method", method, ("screened", "plain"))
+    state = snapshot.load()
+    if state and len(state["misses"]) >= draws:
+        return _matrix(state, draws)
     with isolated(), Sampler(posterior, read_sample(posterior._model, data), seed) as sampler:
-        return complete(sampler, snapshot.load() or screen(sampler, method), draws, snapshot)
+        warn_of_weights_without_effect(sampler)
+        return complete(sampler, state or screen(sampler, method), draws, snapshot)
+
+
+def warn_of_weights_without_effect(sampler: Sampler) -> list[str]:
+    if names := sampler.weights_without_effect():
+        warnings.warn(no_effect_note(names), stacklevel=4)
+    return names
 
 
 def complete(sampler: Sampler, state: Arrays, draws: int, snapshot: Snapshot) -> LossMatrix:
-    if len(state["misses"]) < draws:
-        state = _extend(sampler, state, draws, snapshot)
+    return _matrix(_extend(sampler, state, draws, snapshot), draws)
+
+
+def _matrix(state: Arrays, draws: int) -> LossMatrix:
     columns, misses = state["columns"][:draws], state["misses"][:draws]
     return LossMatrix._from_columns(
         state["wrong"], state["band"], columns, int(state["audit_size"]), misses

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hcnb._nets.isolation import trainable
+from hcnb._nets.replica import trainable
 
 # Of the trainable weights, beside the model's own copy: the widths, their flat form, the flat
 # mean, one draw, and a spare for temporaries. The Hessian needs fewer.
@@ -41,10 +41,13 @@ def trainable_bytes(model: nn.Module) -> int:
     return sum(tensor_bytes(weight) for weight in trainable(model).values())
 
 
+def model_bytes(model: nn.Module) -> int:
+    return sum(map(tensor_bytes, (*model.parameters(), *model.buffers())))
+
+
 def fixed_bytes(model: nn.Module) -> int:
     """What no chunking can save."""
-    whole = sum(map(tensor_bytes, (*model.parameters(), *model.buffers())))
-    return whole + _WEIGHT_COPIES * trainable_bytes(model)
+    return model_bytes(model) + _WEIGHT_COPIES * trainable_bytes(model)
 
 
 def tensor_bytes(tensor: Tensor) -> int:
@@ -64,11 +67,14 @@ class _Allocations(TorchDispatchMode):
         return result
 
 
-def bytes_per_point(logits: Callable[[Tensor], Tensor], point: Tensor) -> int:
+def bytes_per_point(
+    build: Callable[[], nn.Module], logits: Callable[[nn.Module, Tensor], Tensor], point: Tensor
+) -> int:
     """All that a forward pass allocates for one more point, which a backward pass may keep."""
     totals = []
     for count in (2, 3):  # batch norm without running statistics refuses a single point
+        model = build()  # its own allocations do not count
         with torch.enable_grad(), _Allocations() as allocations:
-            logit_bytes = logits(torch.cat([point] * count)).nbytes
+            logit_bytes = logits(model, torch.cat([point] * count)).nbytes
         totals.append(allocations.total + _LOGIT_COPIES * logit_bytes)
     return max(point.nbytes, totals[1] - totals[0], 1)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from hcnb._files import Arrays, Snapshot
-from hcnb._nets.isolation import isolated, placement
+from hcnb._nets.isolation import isolated
 from hcnb._nets.noise import Stream, generator
+from hcnb._nets.replica import placement
 from hcnb._progress import progress
 
 _PIXELS = 784

@@ -19,7 +19,7 @@ def digest(tensors: Iterable[torch.Tensor]) -> str:
         content.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         rows = torch.atleast_1d(tensor.detach().to_dense())
         for block in rows.split(max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes))):
-            flat = torch.empty(block.shape, dtype=block.dtype).copy_(block).view(-1)
+            flat = torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block).view(-1)
             content.update(flat.view(torch.uint8).numpy().data)
     return content.hexdigest()
 

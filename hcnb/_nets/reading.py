@@ -1,16 +1,19 @@
 """Read a pair of arrays, a Dataset or a DataLoader once, in one fixed order."""
 
+import copy
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as torch_data
+from torch.utils._pytree import tree_leaves
 
+from hcnb._checks import as_array, check_same_order
 from hcnb._progress import progress
 
 Data = tuple[Any, ...] | list[Any] | torch_data.Dataset | torch_data.DataLoader
@@ -40,11 +43,12 @@ def read_data(
     if type(data) is torch_data.TensorDataset:  # a subclass may transform its items
         data = data.tensors
     if isinstance(data, torch_data.Dataset):
-        inputs, labels = _join(torch_data.DataLoader(data, _READ_BATCH), most_bytes, most_points)
-    elif isinstance(data, torch_data.DataLoader):
-        inputs, labels = _join(_in_order(data), most_bytes, most_points)
-    else:
-        inputs, labels = _pair(data)
+        data = torch_data.DataLoader(data, _READ_BATCH)
+    with torch.device("cpu"):  # whatever the default device is
+        if isinstance(data, torch_data.DataLoader):
+            inputs, labels = _join(_batches(data), most_bytes, most_points)
+        else:
+            inputs, labels = _pair(data)
     if len(inputs) == 0:
         raise ValueError("data has 0 points: it must have at least 1")
     return inputs, labels
@@ -53,8 +57,9 @@ def read_data(
 def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {_ALLOWED}")
+    check_same_order(inputs=batch[0], labels=batch[1])
     try:
-        inputs, labels = map(_tensor, batch)
+        inputs, labels = _tensor("inputs", batch[0]), _tensor("labels", batch[1])
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"data does not hold arrays of numbers ({error}): {_ALLOWED}") from None
     if inputs.ndim == 0 or labels.shape not in ((len(inputs),), (len(inputs), 1)):
@@ -65,10 +70,10 @@ def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return inputs, labels.flatten()
 
 
-def _tensor(values: Any) -> torch.Tensor:
-    if isinstance(values, torch.Tensor):
+def _tensor(name: str, values: Any) -> torch.Tensor:
+    if isinstance(values, torch.Tensor) and not torch.masked.is_masked_tensor(values):
         return values.detach()
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    return torch.from_numpy(np.require(as_array(name, values), requirements=["C", "W"]))
 
 
 def _join(
@@ -112,15 +117,35 @@ def _on_disk(parts: Iterable[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     return mapped.view(like.dtype).view(-1, *like.shape[1:])
 
 
-def _in_order(loader: torch_data.DataLoader) -> torch_data.DataLoader:
-    """The loader's points without its shuffling or `drop_last`."""
+def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
+    """What the loader yields, without its shuffling or `drop_last`."""
     order = None
     if not isinstance(loader.dataset, torch_data.IterableDataset):
         order = _sampled_points(loader)
+
+    def collate(items: Any) -> Any:
+        for value in tree_leaves(items):  # torch would drop a mask
+            if isinstance(value, np.ma.MaskedArray):
+                as_array("data", value)
+        return loader.collate_fn(items)
+
     batch_size = None if loader.batch_sampler is None else loader.batch_size or _READ_BATCH
-    return torch_data.DataLoader(
-        loader.dataset, batch_size, sampler=order, collate_fn=loader.collate_fn
-    )
+    plain = torch_data.DataLoader(loader.dataset, batch_size, sampler=order, collate_fn=collate)
+    # A subclass may transform its batches, so it is given the plain loader's settings.
+    in_order = copy.copy(loader)
+    vars(in_order).update(vars(plain))
+    if order is None or type(loader).__iter__ is torch_data.DataLoader.__iter__:
+        yield from in_order
+        return
+    # Its own `__iter__` may never end, or draw on an iterator that it made before.
+    batches, expected = iter(in_order), iter(plain.batch_sampler or [[n] for n in order])
+    for batch, items in zip_longest(batches, expected):
+        if batch is None or items is None or len(_pair(batch)[1]) != len(items):
+            raise ValueError(
+                f"data is a {type(loader).__name__} whose own __iter__ repeats or skips points: "
+                "pass its Dataset, or the (inputs, labels) that it should give"
+            )
+        yield batch
 
 
 def _sampled_points(loader: torch_data.DataLoader) -> list[int]:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from hcnb._nets.isolation import WithoutOriginal, evaluation_copy, placement
 from hcnb._nets.memory import DEFAULT_SHARES, LEAST_BATCH, Shares, bytes_per_point
+from hcnb._nets.model_checks import check_copies, check_points_are_independent
 from hcnb._nets.reading import Data, read_data
+from hcnb._nets.replica import Replica
 
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
 _LARGEST_BATCH = 1024
@@ -32,42 +32,45 @@ class Sample:
     def __len__(self) -> int:
         return len(self.inputs)
 
+    def spread_rows(self, count: int) -> np.ndarray:
+        return _spread_rows(len(self), min(count, max(LEAST_BATCH, self.batch_size)))
+
     def batches(
-        self, model: nn.Module, rows: np.ndarray | None = None
+        self, model: Replica, rows: np.ndarray | None = None, size: int | None = None
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Copies of the inputs, which a model may overwrite, with labels, on the model's device."""
-        index = torch.arange(len(self)) if rows is None else torch.from_numpy(rows)
-        for start in range(0, len(index), self.batch_size):
-            part = index[start : start + self.batch_size]
+        index = torch.from_numpy(np.arange(len(self)) if rows is None else rows)
+        for start in range(0, len(index), size := size or self.batch_size):
+            part = index[start : start + size]
             inputs = _as_input(model, self.inputs.index_select(0, part.to(self.inputs.device)))
             yield inputs, self.labels[part].to(inputs.device)
 
-    def margins(self, model: nn.Module, rows: np.ndarray | None = None) -> np.ndarray:
+    def margins(
+        self, model: Replica, rows: np.ndarray | None = None, allow_nan: bool = False
+    ) -> np.ndarray:
         """The true logit minus the best other one. The 0-1 loss is 1 where this is not positive."""
-        return self._each(model, rows, lambda outputs, labels: _margin(outputs, labels)[None], 1)[0]
+        margins = self._each(model, rows, lambda *batch: _margin(*batch)[None], 1)[0]
+        return margins if allow_nan else _without_nan(margins, rows)
 
-    def predictions(self, model: nn.Module) -> "Predictions":
+    def predictions(self, model: Replica) -> "Predictions":
         margins, classes, confidence = self._each(model, None, _predict, 3)
-        return Predictions(margins, classes.astype(np.int64), confidence)
+        return Predictions(_without_nan(margins, None), classes.astype(np.int64), confidence)
 
     @torch.no_grad()
     def _each(
         self,
-        model: nn.Module,
+        model: Replica,
         rows: np.ndarray | None,
         measure: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
         count: int,
     ) -> np.ndarray:
         """`count` values for each point, from its logits and label; the first is its margin."""
         # Allocated once: small results kept between large temporaries would fragment the heap.
-        values = torch.empty(count, len(self if rows is None else rows), dtype=placement(model)[1])
+        points = len(self if rows is None else rows)
+        values = torch.empty(count, points, dtype=model.dtype, device="cpu")
         for place, (inputs, labels) in enumerate(self.batches(model, rows)):
             start = place * self.batch_size
             values[:, start : start + len(labels)] = measure(logits(model, inputs), labels)
-        if (failed := values[0].isnan().numpy()).any():
-            raise not_a_number(
-                f"point {failed.argmax() if rows is None else rows[failed.argmax()]}"
-            )
         return values.numpy()
 
 
@@ -75,6 +78,12 @@ class Predictions(NamedTuple):
     margins: np.ndarray
     classes: np.ndarray
     confidence: np.ndarray  # the log-odds of the predicted class, which read no label
+
+
+def _without_nan(margins: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
+    if (failed := np.isnan(margins)).any():
+        raise not_a_number(f"point {failed.argmax() if rows is None else rows[failed.argmax()]}")
+    return margins
 
 
 def not_a_number(where: str) -> ValueError:
@@ -108,25 +117,23 @@ def read_sample(
     data: Data,
     shares: Shares = DEFAULT_SHARES,
     most_points: float = math.inf,
-    original: nn.Module | None = None,
 ) -> Sample:
-    """`model` is an `evaluation_copy`, and `original` the user's own, if it was just made."""
+    """Read the data, and check the model on a few of its points."""
     inputs, labels = read_data(data, shares.data, most_points)
-    model, point = evaluation_copy(model, share_memory=True), _as_input(model, inputs[:1])
-    with WithoutOriginal(original) if original is not None else nullcontext():
-        point_bytes = bytes_per_point(lambda x: logits(model, x), point)
+    replica = Replica(model)
+
+    def probe(count: int) -> torch.Tensor:
+        return _as_input(replica, inputs[torch.from_numpy(_spread_rows(len(inputs), count))])
+
+    # First, because a copy that shares the model's layers must be stopped before it changes them.
+    check_copies(model, logits, torch.cat([probe(2)] * 2)[:2])
+    point_bytes = bytes_per_point(replica.model, logits, probe(1))
     within = _BATCH_ENTRIES // max(1, inputs.shape[1:].numel()), shares.batches // point_bytes
     batch_size = max(1, min(_LARGEST_BATCH, *within))
-    probe = _as_input(model, inputs[: min(_PROBE_POINTS, max(LEAST_BATCH, batch_size))])
+    points = probe(min(_PROBE_POINTS, max(LEAST_BATCH, batch_size)))
+    check_points_are_independent(replica, logits, points)
     with torch.no_grad():
-        first = logits(model, probe.clone())
-        again = logits(model, probe[: max(2, len(probe) // 2)].clone())
-    tolerance = 1e-3 * float(first.nan_to_num(0, 0, 0).abs().max()) + 1e-5
-    if not torch.allclose(first[: len(again)], again, atol=tolerance, equal_nan=True):
-        raise ValueError(
-            "model is random in eval mode, or mixes the points of a batch (as batch norm does "
-            "without running statistics): a point's logits must depend on that point alone"
-        )
+        first = logits(replica, points)
     if _looks_like_probabilities(first):
         warnings.warn(
             "the model's outputs look like probabilities; it must return raw logits, "
@@ -137,9 +144,14 @@ def read_sample(
     return Sample(inputs, indices, max(2, first.shape[1]), shares, point_bytes, batch_size)
 
 
-def _as_input(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-    device, dtype = placement(model)
-    return inputs.to(device, dtype if inputs.is_floating_point() else None)
+def _spread_rows(points: int, count: int) -> np.ndarray:
+    """From all over the data, whose first rows may be alike."""
+    return np.arange(min(count, points)) * points // min(count, points)
+
+
+def _as_input(model: Replica, inputs: torch.Tensor) -> torch.Tensor:
+    inputs = inputs.to(model.device)
+    return inputs.to(model.dtype) if inputs.is_floating_point() else inputs
 
 
 def _margin(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

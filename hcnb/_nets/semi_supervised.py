@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from hcnb._files import Snapshot
 from hcnb._nets import muscle
 from hcnb._nets.augment import distorted, weak_view
-from hcnb._nets.isolation import isolated, placement
+from hcnb._nets.isolation import isolated
 from hcnb._nets.noise import Stream, generator
 from hcnb._nets.optimiser import descend
 from hcnb._nets.recipe import Recipe
+from hcnb._nets.replica import placement
 from hcnb._progress import progress
 
 TERMS = ("labels", "pseudo-labels", "mutual information", "consistency")

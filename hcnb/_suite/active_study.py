@@ -37,7 +37,9 @@ def measure(data: Images, settings: Settings, params: Workspace) -> tuple[dict[s
         for batch in progress(strategy, np.diff(counts, append=counts[-1]), unit="round"):
             labelled = labelled + added
             inputs = settings, strategy, labelled, int(batch), str(device)
-            found, is_new = cache.measured(params, "round", __file__, inputs, _round, data)
+            found, is_new = cache.measured(
+                params, "round", __file__, data.full_digest, inputs, _round, data
+            )
             added, advanced = found.pop("next"), advanced or is_new
             rounds[strategy].append(found)
     return {"points": len(data.images), "candidates": _CANDIDATES, "rounds": rounds}, advanced

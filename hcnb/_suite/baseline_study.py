@@ -21,7 +21,9 @@ _POINTS_PER_DRAW = 64
 def measure(data: Images, settings: Settings, params: Workspace) -> tuple[dict[str, Any], bool]:
     """The measurements, and whether they were computed now."""
     inputs = settings, pick_device(params.device).type
-    return cache.measured(params, "baselines", __file__, inputs, _measure, data, params)
+    return cache.measured(
+        params, "baselines", __file__, data.full_digest, inputs, _measure, data, params
+    )
 
 
 def _measure(data: Images, params: Workspace, settings: Settings, _device: str) -> dict[str, Any]:

@@ -19,7 +19,10 @@ from hcnb._suite.parameters import Workspace
 def code_digest(*modules: str) -> str:
     """Changed code must not be served results that older code cached. `modules` are patterns."""
     folder = Path(_nets.__file__).parent
-    sources = sorted(source for module in modules for source in folder.glob(f"{module}.py"))
+    found = [sorted(folder.glob(f"{module}.py")) for module in modules]
+    if not all(found):
+        raise FileNotFoundError(f"a cache key names a module that is gone, among {modules}")
+    sources = [source for each in found for source in each]
     return key(torch.__version__, *(source.read_bytes() for source in sources))
 
 
@@ -35,12 +38,13 @@ def measured(
     params: Workspace,
     stage: str,
     source: str,
+    data_digest: str,
     inputs: tuple,
     measure: Callable[..., dict[str, Any]],
     *context: object,
 ) -> tuple[dict[str, Any], bool]:
     """`measure(*context, *inputs)`, and whether it ran now. `source` is its file."""
     code = code_digest("*", "../_maths/*"), Path(source).read_bytes()
-    kept = snapshot(params, stage, key(code, inputs))
+    kept = snapshot(params, stage, key(code, data_digest, inputs))
     saved = kept.load_or(lambda: {"json": np.array(json.dumps(measure(*context, *inputs)))})
     return json.loads(saved["json"].item()), kept.advanced

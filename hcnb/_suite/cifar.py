@@ -14,7 +14,9 @@ from hcnb._files import Arrays, read_arrays
 from hcnb._suite import paths
 from hcnb._suite.images import Images, download_scratch, joined
 
-OFFICIAL_DIGEST = "69c0262a0ded540ef6b65152aa45051855a71a7f12df3d8240cff8b029880672"
+OFFICIAL_DIGEST = Images.with_task(
+    "69c0262a0ded540ef6b65152aa45051855a71a7f12df3d8240cff8b029880672"
+)
 CLASSES = 100
 _FOLDER, _ARCHIVE = "cifar-100-python", "cifar-100-python.tar.gz"
 _PARTS = ("train", "test", "meta")

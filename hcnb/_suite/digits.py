@@ -12,7 +12,6 @@ from hcnb._files import Arrays, read_arrays
 from hcnb._suite import paths
 from hcnb._suite.images import Images, download_scratch, joined
 
-OFFICIAL_DIGEST = "112a712fbd5c94ebd4ad7f9a4da0065e46d5854ce600b908c355ed5306ae0751"
 _IDX_FILES = {
     "x_train": "train-images-idx3-ubyte",
     "y_train": "train-labels-idx1-ubyte",
@@ -23,11 +22,18 @@ _NAMES = tuple(f"digit {digit}" for digit in range(10))
 
 
 class Digits(Images):
+    SHAPE, CLASSES, RECORDED_TASK = (28, 28), 10, "a42d1ec73a14ed7b"
+
     @cached_property
     def full(self) -> tuple[np.ndarray, np.ndarray]:
         """Pixels in [0, 1], and the binary label: 0 for digits 0-4, 1 for 5-9."""
         pixels = np.divide(self.images.reshape(len(self.images), -1), 255, dtype=np.float32)
         return pixels, (self.classes >= 5).astype(np.int64)
+
+
+OFFICIAL_DIGEST = Digits.with_task(
+    "112a712fbd5c94ebd4ad7f9a4da0065e46d5854ce600b908c355ed5306ae0751"
+)
 
 
 @cache

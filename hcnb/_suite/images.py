@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
-from hcnb._files import Arrays
+from hcnb._files import Arrays, array_digest
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 
@@ -25,12 +26,28 @@ class Images:
     training_points: int
     class_names: Sequence[str]
 
+    SHAPE: ClassVar[tuple[int, ...]] = (32, 32, 3)
+    CLASSES: ClassVar[int] = 100
+    RECORDED_TASK: ClassVar[str] = "4dc25bd98803e345"
+
+    @classmethod
+    def with_task(cls, digest: str) -> str:
+        """Mix in the preprocessing and the label rule, unless they are those of the records."""
+        pixels = np.resize(np.arange(257).astype(np.uint8), (cls.CLASSES, *cls.SHAPE))
+        probe = cls(pixels, np.arange(cls.CLASSES, dtype=np.uint8), cls.CLASSES, ())
+        task = array_digest(*probe.full)[:16]
+        return digest if task == cls.RECORDED_TASK else array_digest(np.array([digest, task]))
+
     @cached_property
     def digest(self) -> str:
         content = hashlib.sha256(str(self.training_points).encode())
         content.update(self.images.data)
         content.update(self.classes.data)
-        return content.hexdigest()
+        return self.with_task(content.hexdigest())
+
+    @cached_property
+    def full_digest(self) -> str:
+        return array_digest(*self.full)
 
     @cached_property
     def standardised(self) -> tuple[np.ndarray, np.ndarray]:

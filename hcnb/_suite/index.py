@@ -1,9 +1,12 @@
 """index.md, which says what made each figure. The facts travel in each PNG's own metadata."""
 
 import json
+import os
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from PIL import Image
 
@@ -34,9 +37,17 @@ def rebuild(output_dir: Path) -> None:
         return
     lines = [_HEADING, "# Figures"]
     for (notebook, parameters), names in sorted(figures.items()):
-        lines += ["", f"## {notebook}.ipynb", "", f"Parameters: `{parameters}`", ""]
-        lines += [f"- [{name}](figures/{name}.png) ([PDF](figures/{name}.pdf))" for name in names]
+        code = parameters.replace("`", "\\u0060")
+        lines += ["", f"## {_as_text(notebook)}.ipynb", "", f"Parameters: `{code}`", ""]
+        for name in names:
+            link = f"figures/{quote(os.fsencode(name))}"
+            lines.append(f"- [{_as_text(name)}]({link}.png) ([PDF]({link}.pdf))")
     write_text(path, "\n".join(lines) + "\n")
+
+
+def _as_text(name: str) -> str:
+    """Markdown gives a character reference no meaning."""
+    return re.sub(r"[^\w .-]|_", lambda found: f"&#{ord(found[0])};", name)
 
 
 def _figures_by_maker(folder: Path) -> dict[tuple[str, str], list[str]]:
@@ -44,6 +55,6 @@ def _figures_by_maker(folder: Path) -> dict[tuple[str, str], list[str]]:
     for file in sorted(folder.glob("*.png")):
         with suppress(OSError, KeyError, TypeError, ValueError), Image.open(file) as image:
             maker = json.loads(image.info[_KEY])  # a picture of the user's own has none
-            heading = maker["notebook"], json.dumps(maker["parameters"])
+            heading = str(maker["notebook"]), json.dumps(maker["parameters"])
             figures.setdefault(heading, []).append(file.stem)
     return figures

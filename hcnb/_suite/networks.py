@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from hcnb._checks import refuse
 from hcnb._nets import convnets, mlp, semi_supervised
 from hcnb._nets.isolation import isolated
+from hcnb._nets.provenance import digest
 from hcnb._nets.recipe import Recipe
+from hcnb._nets.replica import Replica
 from hcnb._nets.sample import Predictions, read_sample
 from hcnb._suite import cache
 from hcnb._suite.images import Images
@@ -57,7 +59,7 @@ def train_network(
     """The paper's MNIST network, unless a `variant` reshapes it."""
     train, chosen = _labelled(data.full, data.training_points, labels, seed)
     device, shape = pick_device(params.device), variant or Variant()
-    inputs = data.digest, labels, epochs, seed, shape.depth, shape.width, shape.batch, device.type
+    inputs = digest(train), epochs, seed, shape.depth, shape.width, shape.batch, device.type
     key = cache.key(cache.code_digest("mlp", "noise"), *inputs)
     model = mlp.initial_mlp(seed, shape.depth, shape.width).to(device)
     mlp.train(model, train, epochs, seed, cache.snapshot(params, "network", key), shape.batch)
@@ -72,7 +74,12 @@ def train_convnet(
     unlabelled = torch.from_numpy(data.standardised[0][: data.training_points])
     device = pick_device(params.device)
     key = cache.key(
-        cache.code_digest(*_MUSCLE_CODE), data.digest, chosen.tolist(), recipe, seed, device.type
+        cache.code_digest(*_MUSCLE_CODE),
+        digest((*train, unlabelled)),
+        len(data.class_names),
+        recipe,
+        seed,
+        device.type,
     )
     shape = unlabelled.shape[-1], len(data.class_names)
     model = convnets.initial_convnet(recipe.network, *shape, seed).to(device)
@@ -102,7 +109,7 @@ def predictions(model: nn.Module, data: tuple) -> Predictions:
     with isolated(), warnings.catch_warnings():
         # These are our own networks, whose logits can all be small when barely trained.
         warnings.filterwarnings("ignore", ".* look like probabilities")
-        return read_sample(model, data).predictions(model)
+        return read_sample(model, data).predictions(Replica(model))
 
 
 def margins(model: nn.Module, data: tuple) -> np.ndarray:

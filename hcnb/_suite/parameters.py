@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from hcnb._checks import non_negative, one_of, probability, refuse, whole_number
+from hcnb._checks import MOST_DRAWS, non_negative, one_of, probability, refuse
 from hcnb._nets.recipe import Recipe
 from hcnb._suite import paths, spelling
 from hcnb._suite.designs import DESIGNS, Design
@@ -19,7 +20,12 @@ AUDITED_LABELS = 10000  # the checkpoint on whose pool the notebooks replay audi
 _USUAL_CHECKPOINTS = {"mnist-5k": (500,), **PAPER_CHECKPOINTS}
 _TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
 _WEIGHTS = ("pseudo_weight", "information_weight", "consistency_weight")
-_SIZES: dict[str, Any] = {"sigma": non_negative, "draws": whole_number, "epochs": whole_number}
+_MOST_EPOCHS = _MOST_TRIALS = 100_000
+_SIZES: dict[str, Any] = {
+    "sigma": lambda name, value: non_negative(name, number(value)),
+    "draws": partial(spelling.count, most=MOST_DRAWS),
+    "epochs": partial(spelling.count, most=_MOST_EPOCHS),
+}
 
 
 class Workspace(Protocol):
@@ -109,7 +115,7 @@ class AblationParameters:
         asked = [one_of("study", name, ("all", *known)) for name in spelling.items(given["study"])]
         study = tuple(name for name in known if name in asked or "all" in asked or not asked)
         sizes: dict[str, Any] = {
-            name: None if given[name] in (None, "") else check(name, number(given[name]))
+            name: None if given[name] in (None, "") else check(name, given[name])
             for name, check in _SIZES.items()
         }
         if sizes["sigma"] == 0 and "baselines" in study:
@@ -132,11 +138,13 @@ def _experiment(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str
     if not values["seed"]:
         raise refuse("seed", given["seed"], "one whole number or several")
     values["checkpoints"] = values["checkpoints"] or _USUAL_CHECKPOINTS[values["dataset"]]
-    return values | {name: check(name, number(given[name])) for name, check in _SIZES.items()}
+    return values | {name: check(name, given[name]) for name, check in _SIZES.items()}
 
 
 def _shared(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
     dataset = one_of("dataset", given["dataset"], datasets)
+    if isinstance(given["checkpoints"], str):
+        spelling.check_thousands("checkpoints", given["checkpoints"])
     checkpoints = spelling.whole_numbers("checkpoints", given["checkpoints"])
     check_checkpoint(max(checkpoints, default=0), _TRAINING_POINTS[dataset])
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(given["device"])):
@@ -164,8 +172,8 @@ class TheoryParameters:
     def read(cls, given: Mapping[str, Any]) -> Self:
         return cls(
             delta=probability("delta", number(given["delta"])),
-            trials=whole_number("trials", number(given["trials"])),
-            seed=whole_number("seed", number(given["seed"]), least=0),
+            trials=spelling.count("trials", given["trials"], most=_MOST_TRIALS),
+            seed=spelling.count("seed", given["seed"], least=0),
             output_dir=_output_dir(given["output_dir"]),
         )
 

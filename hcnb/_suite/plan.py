@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,12 +10,14 @@ from typing import Any, ClassVar
 import nbformat
 import yaml
 
+from hcnb._checks import brief
 from hcnb._suite import paths
 from hcnb._suite.guard import assignments
 from hcnb._suite.parameters import OF_NOTEBOOK, Parameters
-from hcnb._suite.spelling import check_names, items
+from hcnb._suite.spelling import check_names, check_thousands, expand_variables, items
 
 _NULL_TAG = "tag:yaml.org,2002:null"
+_MOST_BYTES, _MOST_DEPTH = 100_000, 10
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -26,13 +29,47 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in names[:position]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
+        names = set()
+        for key, value in node.value:
+            if (name := brief(repr(key.value))) in names:
+                raise _problem(key, f"the key {name} is repeated")
+            names.add(name)
+            if key.value == "checkpoints" and getattr(value, "flow_style", False):
+                start, end = value.start_mark, value.end_mark  # parsing forgets the spaces
+                check_thousands(key.value, re.sub("#.*", "", start.buffer[start.index : end.index]))
         return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver(_NULL_TAG, re.compile("None$"), "N")
+
+
+def _problem(place: yaml.Node | yaml.Event, text: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=place.start_mark)
+
+
+def _check_limits(text: str) -> None:
+    """On the parser's events, before anything is built from them."""
+    size, documents = 0, 0
+    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and `size` before it
+    anchored: dict[str | None, int] = {}
+    for event in yaml.parse(text, _TextLoader):
+        if isinstance(event, yaml.DocumentStartEvent) and (documents := documents + 1) > 1:
+            raise _problem(event, "a second YAML document starts here: remove this `---`")
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            anchored[event.anchor], size = _MOST_BYTES, size + 1  # an alias inside it never ends
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = size - before
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = max(1, len(event.value))
+            size += anchored[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            size += anchored.get(event.anchor, 0)
+        if len(opened) > _MOST_DEPTH:
+            raise _problem(event, f"it is nested too deeply: the limit is {_MOST_DEPTH} levels")
+        if size > _MOST_BYTES:
+            raise _problem(event, f"its aliases expand it past the limit of {_MOST_BYTES:,} bytes")
 
 
 def shipped_names() -> list[str]:
@@ -64,13 +101,19 @@ def read_plan(params: str, overrides: Mapping[str, Any]) -> dict[str, Parameters
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > _MOST_BYTES:
+        raise ValueError(
+            f"it is too large for a parameter file: the limit is {_MOST_BYTES:,} bytes"
+        )
     try:
         saved = file.read_bytes()
-        # YAML forbids tabs, which editors insert.
-        content = yaml.load(saved.decode(json.detect_encoding(saved)).expandtabs(4), _TextLoader)
+        # YAML takes neither tabs nor non-breaking spaces as spaces, and editors insert both.
+        text = saved.decode(json.detect_encoding(saved)).expandtabs(4).replace("\xa0", " ")
+        _check_limits(text)
+        content = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{line}{error.problem}") from None
+        raise ValueError(f"{line}{brief(error.problem)}") from None
     except (yaml.YAMLError, UnicodeError):
         raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
     if not content:
@@ -80,7 +123,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 def _mapping(what: str, content: object) -> dict[str, Any]:
     if not isinstance(content, dict):
-        raise ValueError(f"{what} must hold `name: value` lines, but holds {content!r}")
+        raise ValueError(f"{what} must hold `name: value` lines, but holds {brief(repr(content))}")
     return content
 
 
@@ -100,6 +143,12 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str,
     for notebook, section in sections.items():
         own = _mapping(f"`{notebook}`", section or {})
         check_names("parameter", own, default_of[notebook])
-        given = {**default_of[notebook], **content, **own, **overrides}
-        plan[notebook] = OF_NOTEBOOK[notebook].read(given)
+        given = {**default_of[notebook], **content, **own}
+        try:
+            for name in {"data_dir", "output_dir"} - overrides.keys():
+                if isinstance(given.get(name), str):
+                    given[name] = expand_variables(name, given[name])
+            plan[notebook] = OF_NOTEBOOK[notebook].read({**given, **overrides})
+        except ValueError as error:
+            raise ValueError(f"for the {notebook} notebook, {error}") from None
     return plan

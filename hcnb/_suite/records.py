@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hcnb._files import Arrays, read_arrays, write_arrays
+from hcnb._files import Arrays, array_digest, read_arrays, write_arrays
 from hcnb._maths.matrix import LossMatrix
 from hcnb._nets.recipe import Recipe
 
-FORMAT, VERSION = "hcnb-record", 3
+FORMAT, VERSION = "hcnb-record", 4
 _SCORES, _FLAGS = ("confidence", "second_opinion"), ("wrong", "labelled")
 
 
@@ -88,7 +88,7 @@ def write_record(path: Path, record: Record) -> None:
     matrix = record.matrix
     header = {
         "format": FORMAT,
-        "version": VERSION if record.settings.variant else 2,  # the oldest that can hold it
+        "version": VERSION,
         "settings": record.settings.as_dict(),
         "points": matrix.shape[0],
         "audit_size": matrix.audit_size,
@@ -105,7 +105,12 @@ def write_record(path: Path, record: Record) -> None:
     if pool := record.pool:
         arrays |= {name: score for name in _SCORES if (score := getattr(pool, name)) is not None}
         arrays |= {name: np.packbits(getattr(pool, name)) for name in _FLAGS}
-    write_arrays(path, arrays, compress=True)
+    write_arrays(path, arrays | {"checksum": np.array(_checksum(arrays))}, compress=True)
+
+
+def _checksum(arrays: Arrays) -> str:
+    names = sorted(arrays.keys() - {"checksum"})
+    return array_digest(np.array(names), *(arrays[name] for name in names))
 
 
 def read_record(path: Path) -> Record:
@@ -113,6 +118,9 @@ def read_record(path: Path) -> Record:
     try:
         header = json.loads(arrays["header"].item())
         if header["format"] == FORMAT and header["version"] in range(1, VERSION + 1):
+            has_checksum = header["version"] >= 4 or "checksum" in arrays
+            if has_checksum and arrays["checksum"].item() != _checksum(arrays):
+                raise ValueError("its checksum differs: it was edited after it was saved")
             settings = _settings(**header["settings"])
             matrix, pool = _matrix(arrays, header, settings.draws), _pool(arrays, header["points"])
             return Record(settings, matrix, header["network"], header["environment"], pool)

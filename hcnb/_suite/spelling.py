@@ -1,12 +1,14 @@
 """Turn values as people and papermill spell them into numbers, flags, lists and paths."""
 
+import math
+import os
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
-from hcnb._checks import refuse, whole_number
+from hcnb._checks import brief, refuse, whole_number
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS |= {"false": False, "no": False, "off": False, "0": False}
@@ -28,12 +30,30 @@ def flag(name: str, value: object) -> bool:
     return _FLAGS[spelled]
 
 
+def count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,\s]\d{3})+", value.strip()):
+        digits = re.sub(r"\D", "", value)
+        raise refuse(name, value, f"unambiguous: if that separates thousands, write {digits}")
+    return whole_number(name, number(value), least, most)
+
+
+def check_thousands(name: str, text: str) -> None:
+    """In a list, `2 500` and `1,500` may each be one number or two. `50 100` is surely two."""
+    found = re.search(r"(?<![\d.])([1-9]|[1-9]\d(?=.[05]00))[,\s](\d{3})(?!\d)", text)
+    lengths = [len(number) for number in re.findall(r"\d+", text)]
+    separators = set(re.findall(r"(?<=\d)\D+(?=\d)", text))
+    is_plain_list = len(lengths) > 2 and len(separators) == 1 and lengths == sorted(lengths)
+    if found and not is_plain_list:
+        first, second = found.groups()
+        raise refuse(name, text, f"unambiguous: write {first}{second} or [{first}, {second}]")
+
+
 def whole_numbers(name: str, value: object, least: int = 1) -> tuple[int, ...]:
     """One number or several, in increasing order and without repeats."""
     if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d?,\d{3}\s*", value):
         joined, listed = value.replace(",", ""), value.replace(",", ", ")
         raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
-    return tuple(sorted({whole_number(name, number(item), least) for item in items(value)}))
+    return tuple(sorted({count(name, item, least) for item in items(value)}))
 
 
 def items(value: object) -> list[object]:
@@ -50,15 +70,26 @@ def path(name: str, value: object) -> Path | None:
         return None
     if isinstance(value, bool) or not isinstance(value, str | int | Path) or "\0" in str(value):
         raise refuse(name, value, "a path")
+    if str(value).startswith("$"):
+        value = expand_variables(name, str(value))
     try:
         return Path(str(value)).expanduser().absolute()
     except RuntimeError:
         raise refuse(name, value, "a path whose ~ names a home folder") from None
 
 
+def expand_variables(name: str, text: str) -> str:
+    expanded = os.path.expandvars(text)
+    if unset := re.search(r"(?:^|/)(\$\{?[A-Za-z_]\w*\}?)", expanded):
+        raise refuse(name, text, f"a path whose variables are set, and {unset[1]} is not")
+    return expanded
+
+
 def check_names(kind: str, given: Iterable[object], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            close = get_close_matches(str(name).lower(), known, n=1)
+            close = get_close_matches(brief(str(name)).lower(), known, n=1)
             hint = f"did you mean {close[0]!r}? " if close else ""
-            raise ValueError(f"unknown {kind} {name!r}: {hint}(known: {', '.join(known)})")
+            raise ValueError(
+                f"unknown {kind} {brief(repr(name))}: {hint}(known: {', '.join(known)})"
+            )

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from hcnb._files import Arrays
 from hcnb._nets.hessian import diagonal_hessian
-from hcnb._nets.isolation import placement
 from hcnb._nets.losses import resumable_loss_matrix
 from hcnb._nets.posterior import posterior_from_hessian
 from hcnb._nets.provenance import environment
+from hcnb._nets.replica import placement
 from hcnb._suite import cache
 from hcnb._suite.images import Images
 from hcnb._suite.networks import Trained, predictions, second_opinion, train_checkpoint
@@ -28,7 +28,7 @@ def compute_record(data: Images, settings: Settings, params: Workspace) -> tuple
     first = data.training_points if settings.variant and settings.variant.points == "test" else 0
     sample = data.full[0][first:], data.full[1][first:]
     snapshot = cache.snapshot(
-        params, "losses", cache.key(key, settings.sigma, method, settings.variant)
+        params, "losses", cache.key(key, data.full_digest, settings.sigma, method, settings.variant)
     )
     matrix = resumable_loss_matrix(
         posterior, sample, settings.draws, settings.seed, method, snapshot
@@ -80,5 +80,7 @@ def _pool(trained: Trained, data: Images, settings: Settings, params: Workspace)
             arrays["second_opinion"] = opinion.astype(np.float16)
         return arrays
 
-    snapshot = cache.snapshot(params, "pool", cache.key(stage_key(trained), recipe))
+    snapshot = cache.snapshot(
+        params, "pool", cache.key(stage_key(trained), data.full_digest, recipe)
+    )
     return Pool(**snapshot.load_or(compute))

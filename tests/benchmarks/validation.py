@@ -15,6 +15,7 @@ import yaml
 
 from hcnb._files import Snapshot
 from hcnb._nets import convnets, mlp, semi_supervised
+from hcnb._nets.replica import Replica
 from hcnb._nets.sample import read_sample
 from hcnb._suite import cifar, parameters
 from hcnb._suite.profiles import PROFILES
@@ -36,7 +37,7 @@ def main(labels, *changes):
         terms = semi_supervised.train(
             model, labelled, images[:-VALIDATION_POINTS], recipe, 0, Snapshot()
         )
-        error = np.mean(read_sample(model, held_out).margins(model) <= 0)
+        error = np.mean(read_sample(model, held_out).margins(Replica(model)) <= 0)
         print(
             f"{labels} labels, {change}: error {error:.4f} in {time.monotonic() - started:.0f} s; "
             f"last terms {np.round(terms[-50:].mean(axis=0), 3)}",

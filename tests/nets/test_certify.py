@@ -226,6 +226,7 @@ def test_a_version_1_certificate_opens_whole():
         np.flatnonzero(certificate.bounds.coreset.weights).tolist() == stored["coreset"]["indices"]
     )
     assert stored["guarantee"] in str(certificate)
+    assert json.loads(certificate.to_json()) == stored
 
 
 class Endless(torch_data.Dataset):
@@ -251,7 +252,7 @@ class Endless(torch_data.Dataset):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_copied(change, message, monkeypatch):
-    monkeypatch.delattr("hcnb._nets.certify.evaluation_copy")
+    monkeypatch.delattr("hcnb._nets.certify.read_sample")
     arguments = {"model": relu_network(3), "train": points(5), "full": points(5)}
     with pytest.raises(ValueError, match=message):
         hcnb.certify(**arguments | change)

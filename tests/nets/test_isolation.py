@@ -1,6 +1,8 @@
 import contextlib
 import copy
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hcnb
-from tests.nets.models import points, relu_network
+from hcnb._nets.isolation import isolated
+from tests.nets.models import Wired, points, relu_network
+from tests.nets.test_linearised import problem
 
 
 def matrix_of(model, data, sigma=1e-12, draws=5):
@@ -106,3 +110,55 @@ def test_half_precision_is_upcast_and_double_is_kept():
     assert np.array_equal(matrix_of(model, data, 1e-2), expected)
     assert np.array_equal(matrix_of(model.double(), data, 1e-2), expected)
     assert hcnb.fit_posterior(model, data).std["0.weight"].dtype == torch.float64
+
+
+def test_the_precision_switches_inherit_again_afterwards():
+    backends = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv
+    code = (
+        "import torch; from hcnb._nets.isolation import isolated; b = torch.backends\n"
+        "def read():\n"
+        "    with b.flags(fp32_precision='ieee'):\n"
+        "        switches = b.cuda.matmul, b.cudnn.conv, b.mkldnn.rnn\n"
+        "        inherited = [s.fp32_precision for s in switches]\n"
+        "    return inherited, b.cudnn.conv.fp32_precision, b.cudnn.allow_tf32\n"
+        "before = read()\n"
+        "with isolated(), b.cudnn.flags(): pass\n"
+        "assert read() == before, (before, read())"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)  # no other test has written them there
+    with isolated():
+        assert {switch.fp32_precision for switch in switches} == {"ieee"}
+        assert backends.cudnn.deterministic and not backends.cudnn.benchmark
+    assert not backends.cudnn.deterministic
+
+
+def test_a_model_may_set_cudnns_flags():
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return self.net(x)
+
+    model, data = Wired(forward, net=relu_network(3)), points(100, 3)
+    assert np.array_equal(matrix_of(model, data, 0.1), matrix_of(model.net, data, 0.1))
+    assert torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32
+
+
+def test_another_default_device_changes_nothing():
+    posterior, (inputs, labels) = problem()
+    model, loader = posterior._model, DataLoader(TensorDataset(inputs, labels), 100)
+    train = inputs[:20], labels[:20]
+    expected = hcnb.certify(model, train, loader, 1e-3, 20).to_json()
+    with torch.device("meta"):  # stands in for a GPU: its tensors cannot become arrays either
+        assert hcnb.certify(model, train, loader, 1e-3, 20).to_json() == expected
+
+
+def test_an_mps_model_runs_on_the_cpu_and_says_so():
+    class OnMps(nn.Parameter):
+        is_mps = True
+
+    model, data, moved = relu_network(3), points(50, 3), []
+    expected = matrix_of(model, data, 0.1)
+    model[0].weight = OnMps(model[0].weight.data)
+    model.cpu = lambda: moved.append(True)
+    with pytest.warns(UserWarning, match="MPS device, so its copies run on the CPU"):
+        assert np.array_equal(matrix_of(model, data, 0.1), expected) and moved

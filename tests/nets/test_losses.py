@@ -7,7 +7,7 @@ from torch import nn
 import hcnb
 from hcnb import _files
 from hcnb._nets import losses, sample
-from hcnb._nets.sampler import Replica
+from hcnb._nets.replica import Replica
 from tests.maths.test_bounds import guarantees
 from tests.nets.models import convolutional_network, points, relu_network
 from tests.reference import plain_margins
@@ -110,14 +110,15 @@ def test_an_interrupted_run_resumes_to_the_same_matrix(monkeypatch, tmp_path):
     expected = hcnb.loss_matrix(posterior, data, 40)
     snapshot, drawn, real_draw = _files.Snapshot(tmp_path / "losses.npz"), [], Replica.draw
 
-    def draw_until_25(self, seed, stream, index):
+    def draw_until_25(self, mean, std, seed, stream, index):
         if (stream, index) == (losses.Stream.DRAW, 25):
             raise KeyboardInterrupt
-        real_draw(self, seed, stream, index)
+        real_draw(self, mean, std, seed, stream, index)
 
-    def noted_draw(self, seed, stream, index):
-        drawn.append(index)
-        real_draw(self, seed, stream, index)
+    def noted_draw(self, mean, std, seed, stream, index):
+        if index < 2**32:  # not a verification
+            drawn.append(index)
+        real_draw(self, mean, std, seed, stream, index)
 
     monkeypatch.setattr(_files, "SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(Replica, "draw", draw_until_25)

@@ -1,4 +1,7 @@
+import itertools
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -40,6 +43,47 @@ def test_every_row_is_read_once_and_in_order(data):
 def test_a_loader_over_a_subset_gives_that_subset():
     loader = DataLoader(DATASET, 2, sampler=torch_data.SubsetRandomSampler([9, 2, 4]))
     assert read_data(loader)[0].flatten().tolist() == [2, 4, 9]
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "drop_last": True}])
+def test_a_loader_with_its_own_iter_gives_what_it_yields(options):
+    class Negating(DataLoader):
+        def __iter__(self):
+            return ((self.factor * inputs, labels) for inputs, labels in super().__iter__())
+
+    loader = Negating(DATASET, 5, **options)
+    loader.factor = -1
+    inputs, labels = read_data(loader)
+    assert torch.equal(inputs, -INPUTS) and torch.equal(labels, LABELS)
+
+
+@pytest.mark.parametrize("change", [itertools.cycle, lambda batches: itertools.islice(batches, 2)])
+def test_a_loader_whose_own_iter_repeats_or_skips_is_refused(change):
+    class Changed(DataLoader):
+        def __iter__(self):
+            return change(super().__iter__())
+
+    with pytest.raises(ValueError, match="own __iter__ repeats or skips"):
+        read_data(Changed(DATASET, 5))
+
+
+MASKED = np.ma.array(LABELS.numpy(), mask=np.arange(23) == 4)
+
+
+@pytest.mark.parametrize(
+    "data, message",
+    [
+        ((INPUTS, MASKED), "labels has masked entries"),
+        ((INPUTS, list(MASKED)), "labels has masked entries"),
+        ((MASKED[:, None], LABELS), "inputs has masked entries"),
+        (DataLoader([*zip(MASKED[:, None], LABELS, strict=True)], 5), "data has masked entries"),
+        ((INPUTS, pd.Series([1, None] * 11 + [0], dtype="boolean")), "labels has missing values"),
+        ((pd.DataFrame(INPUTS.numpy()), pd.Series(LABELS)[::-1]), "in different orders"),
+    ],
+)
+def test_masks_and_indexes_are_never_ignored(data, message):
+    with pytest.raises(ValueError, match=message):
+        read_data(data)
 
 
 @pytest.mark.parametrize(

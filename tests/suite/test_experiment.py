@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hcnb._nets.sampler import Replica
+from hcnb._nets.replica import Replica
 from hcnb._suite import digits, experiment, figures, networks, plan, stages, tables
 
 
@@ -42,6 +42,17 @@ def test_each_stage_is_cached_under_its_own_inputs(params, monkeypatch):
 def test_other_settings_are_not_served_from_the_cache(params, change):
     (first,), (other,) = experiment.sweep(params), experiment.sweep(replace(params, **change))
     assert other.source == "computed"
+    assert other.record.network["largest_hessian"] != first.record.network["largest_hessian"]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_another_label_rule_is_retrained(recompute, params, monkeypatch):
+    params, usual = replace(params, recompute=recompute), digits.Digits.full.func
+    (first,) = experiment.sweep(params)
+    parity = property(lambda data: (usual(data)[0], data.classes.astype(np.int64) % 2))
+    monkeypatch.setattr(digits.Digits, "full", parity)
+    (other,) = experiment.sweep(params)
+    assert other.source == "computed" and other.settings != first.settings
     assert other.record.network["largest_hessian"] != first.record.network["largest_hessian"]
 
 

@@ -1,4 +1,9 @@
+import re
+from html import unescape
+from urllib.parse import unquote
+
 import matplotlib.pyplot as plt
+import mistune
 import pytest
 
 from hcnb._suite import index, plan, style
@@ -19,6 +24,13 @@ def test_the_index_names_the_last_maker_of_each_figure_and_no_path(tmp_path):
     assert mnist.startswith("mnist.ipynb") and '"sigma": 0.25' in mnist and "two.png" in mnist
     assert '"trials": 7' in theory and "one.png" in theory and "two.png" not in theory
     assert "holiday" not in text and tmp_path.name not in text
+
+
+def test_a_figures_name_stays_text_in_a_working_link(tmp_path):
+    save(name := "a (copy) <b> [x]_#%20", "theory", tmp_path)
+    page = mistune.html((tmp_path / "index.md").read_text())
+    link, text = re.search(r'<a href="([^"]*)">([^<]*)</a>', page).groups()
+    assert (tmp_path / unquote(link)).is_file() and unescape(unescape(text)) == name
 
 
 def test_a_users_own_index_is_kept(tmp_path):

@@ -1,8 +1,13 @@
+import json
+import os
+import re
+import subprocess
+import sys
 from dataclasses import fields, replace
 
 import pytest
 
-from hcnb._suite import guard, plan
+from hcnb._suite import cli, guard, plan
 from hcnb._suite.parameters import OF_NOTEBOOK
 from hcnb._suite.profiles import PROFILES
 
@@ -33,6 +38,9 @@ def read(tmp_path):
         "notebooks:\n\tmnist:\n\t\tcheckpoints: '[500, 3000]'",
         "notebooks: [mnist]\nseed: [0]\n" + CLEAN,
         '{\n\t"checkpoints": [500, 3000],\n\t"sigma": 1e-4,\n\t"recompute": false\n}',
+        CLEAN.replace(": ", ":\xa0").replace("draws:", "draws\xa0:"),
+        CLEAN + "output_dir: None\ndata_dir: null",
+        "checkpoints: &both [500, # 1,500\n 3000]\nnotebooks:\n  mnist:\n    checkpoints: *both",
         "---\n# a comment\n\n" + CLEAN.replace("\n", "  # another\n"),
     ],
 )
@@ -70,6 +78,20 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("checkpoints: 4001", "checkpoints=4001 .* at most 4000"),
         ("dataset: mnist\ncheckpoints: [5, 60001]", "checkpoints=60001 .* at most 60000"),
         ("checkpoints: 1,500", r"write 1500 or \[1, 500\]"),
+        ("checkpoints: 2 500", r"write 2500 or \[2, 500\]"),
+        ("checkpoints: [1,500, 2,500]", "write 1500 or"),
+        ("checkpoints: 500, 3\u202f000", "write 3000 or"),
+        ("checkpoints: [500, 3.000]", "separates thousands, write 3000"),
+        ("draws: 7.000", "separates thousands, write 7000"),
+        ("draws: 7,000", "separates thousands, write 7000"),
+        ("output_dir: /a/$NO_SUCH_NAME/b", r"\$NO_SUCH_NAME is not"),
+        ("seed: 1\n---\nseed: 2", "line 2: a second YAML document"),
+        ("seed: [0, 1]\nnotebooks: [mnist, theory]", "for the theory notebook, seed="),
+        ("draws: 1e12", "at most 1,000,000"),
+        ("epochs: 1e12", "at most 100,000"),
+        ("notebooks: theory\ntrials: 1e12", "at most 100,000"),
+        ("seed: &a [*a]", "aliases expand it past the limit"),
+        pytest.param("id,label\n" + "1,cat\n" * 9000, "must hold `name: value` lines", id="csv"),
         ("recompute: maybe", "recompute='maybe' .* true or false"),
         ("dataset: cifar", "dataset='cifar' .* 'mnist-5k', 'mnist'"),
         ("dataset: cifar100\ncheckpoints: 50001", "checkpoints=50001 .* at most 50000"),
@@ -91,6 +113,49 @@ def test_a_bad_file_is_named_in_one_line(content, message, read):
     with pytest.raises(ValueError, match=message) as error:
         read(content)
     assert "params.yaml" in str(error.value) and "\n" not in str(error.value)
+    assert len(str(error.value).partition("params.yaml")[2]) < 300
+
+
+@pytest.mark.parametrize("typed", ["50 100", "[50,100]", "5 100 200", "[20,500,1000]", "[2, 500]"])
+def test_a_plain_list_is_not_taken_for_thousands(typed, read):
+    expected = tuple(map(int, re.findall(r"\d+", typed)))
+    assert read(f"checkpoints: {typed}")["mnist"].checkpoints == expected
+
+
+def test_a_dry_run_shows_the_values_with_variables_expanded(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PLACE", str(tmp_path))
+    (file := tmp_path / "p.yaml").write_text("output_dir: $PLACE/out\ndraws: 7e2")
+    assert cli.main(["run", str(file), "--dry-run"]) == 0
+    shown = json.loads(capsys.readouterr().out.splitlines()[0].removeprefix("mnist: "))
+    assert (shown["output_dir"], shown["draws"]) == (str(tmp_path / "out"), 700)
+
+
+def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_path):
+    aliases = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(12)]
+    thousand = list(range(1, 1001))
+    contents = {
+        "100,000 bytes": "seed: 1",
+        "10 levels": "seed: " + "[" * 2000 + "]" * 2000,
+        "aliases expand": "\n".join(["a0: &a0 x", *aliases]),
+        "10,000 jobs": f"seed: {thousand}\ncheckpoints: {thousand}",
+    }
+    files = [tmp_path / f"{n}.yaml" for n in range(len(contents))]
+    for file, content in zip(files, contents.values(), strict=True):
+        file.write_text(content)
+    os.truncate(files[0], 200 * 10**6)
+    program = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+from hcnb._suite import cli
+print([cli.main(["run", file, "--out", "out"]) for file in sys.argv[1:]])
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", program, *files]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout == "[1, 1, 1, 1]\n" and not (tmp_path / "out").exists()
+    for limit, line in zip(contents, done.stderr.splitlines(), strict=True):
+        assert limit in line and "limit" in line
 
 
 def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monkeypatch):

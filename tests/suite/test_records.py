@@ -1,5 +1,7 @@
 import json
 import shutil
+import zipfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 import hcnb
-from hcnb._files import atomic_write, read_arrays, write_arrays
+from hcnb._files import Snapshot, atomic_write, read_arrays, write_arrays
 from hcnb._suite import ablations, experiment, paths, plan, results, store, tables
 from hcnb._suite.records import Settings, Variant, read_record, write_record
 
@@ -73,6 +75,48 @@ def test_a_version_3_record_opens_whole():
     record = read_record(VERSION_1.with_name("record-v3.npz"))
     assert np.array_equal(record.matrix, read_record(VERSION_1).matrix)
     assert record.settings.variant == Variant(depth=1, width=7, batch=25, points="test")
+
+
+def test_a_version_4_record_opens_whole():
+    record = read_record(VERSION_1.with_name("record-v4.npz"))
+    assert np.array_equal(record.matrix, read_record(VERSION_1).matrix)
+    assert record.pool.second_opinion.tolist() == [4, -3, 1]
+
+
+def test_any_edit_to_a_record_is_refused(tmp_path):
+    arrays = read_arrays(VERSION_1.with_name("record-v4.npz"))
+    header = json.loads(arrays["header"].item())
+    edits = [arrays | {name: 0 * arrays[name]} for name in arrays.keys() - {"header", "checksum"}]
+    edits += [arrays | {"header": json.dumps(header | {k: 1})} for k in ("audit_size", "version")]
+    edits += [{k: v for k, v in arrays.items() if k != name} for name in ("checksum", "confidence")]
+    for edited in edits:
+        write_arrays(tmp_path / "edited.npz", edited)
+        with pytest.raises(ValueError, match=r"edited\.npz is damaged.*checksum"):
+            read_record(tmp_path / "edited.npz")
+
+
+def test_every_committed_record_has_a_checksum():
+    files = list(paths.RECORDS.glob("*.npz"))
+    assert files and all("checksum" in read_arrays(file) and read_record(file) for file in files)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_no_flipped_bit_in_an_npz_goes_unnoticed(compress, tmp_path):
+    write_arrays(file := tmp_path / "a.npz", {"a": np.arange(3), "b": np.ones(1)}, compress)
+    whole = file.read_bytes()
+    for bit in range(8 * len(whole)):
+        file.write_bytes((int.from_bytes(whole) ^ 1 << bit).to_bytes(len(whole)))
+        with suppress(ValueError):
+            found = {name: array.tolist() for name, array in read_arrays(file).items()}
+            assert found == {"a": [0, 1, 2], "b": [1]}
+
+
+def test_an_npz_that_declares_terabytes_is_a_damaged_file(tmp_path):
+    header = {"descr": "|u1", "fortran_order": False, "shape": (9 * 2**40,)}
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("a.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.warns(UserWarning, match=r"a\.npz is not a readable .* computing it again"):
+        assert Snapshot(tmp_path / "a.npz").load() is None
 
 
 def test_a_version_1_study_opens_whole(tmp_path):

@@ -132,3 +132,7 @@ def test_jobs_that_train_on_a_gpu_take_turns(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     on_gpu, on_cpu = (jobs(plan.read_plan("gpu", {"device": d})) for d in ("cuda", "cpu"))
     assert (cluster.usual_workers(on_gpu), cluster.usual_workers(on_cpu)) == (1, 4)
+    assert cluster.usual_workers(jobs(plan.read_plan("default", {"device": "cuda"}))) == 1
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert cluster.usual_workers(jobs(plan.read_plan("paper", {}))) == 4

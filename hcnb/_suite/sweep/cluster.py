@@ -3,8 +3,11 @@
 import logging
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import dask
 from dask.system import CPU_COUNT
@@ -16,6 +19,7 @@ from hcnb._suite.sweep.jobs import Job
 
 _JOB_BYTES = 3 * 10**9  # a CIFAR-100 checkpoint, with its data
 _CONNECT_SECONDS = 10
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
 
 
 def threads_per_job() -> int:
@@ -26,12 +30,19 @@ def threads_per_job() -> int:
 
 def usual_workers(pending: Sequence[Job]) -> int:
     """As many as the cores and the memory allow; one, if they would train on one GPU."""
-    devices = {
-        getattr(j.parameters, "device", "cpu") for j in pending if j.full_dataset and not j.whole
-    }
-    if devices - {"cpu", "auto"} or ("auto" in devices and shutil.which("nvidia-smi")):
+    devices = {getattr(job.parameters, "device", "cpu") for job in pending}
+    if devices - {"cpu", "auto"} or ("auto" in devices and _torch_finds_a_gpu()):
         return 1
     return max(1, min(CPU_COUNT // threads_per_job(), MEMORY_LIMIT // _JOB_BYTES))
+
+
+def _torch_finds_a_gpu() -> bool:
+    """Loading torch takes seconds, so it is asked only where there is a sign of a driver."""
+    if not (shutil.which("nvidia-smi") or any(Path(file).exists() for file in _GPU_DRIVERS)):
+        return False
+    question = "import torch; print(torch.cuda.is_available())"
+    answer = subprocess.run([sys.executable, "-c", question], capture_output=True, text=True)
+    return answer.stdout.endswith("True\n")
 
 
 @contextmanager

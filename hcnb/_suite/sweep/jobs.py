@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from hcnb._suite.parameters import AblationParameters, Parameters, TheoryParamet
 from hcnb._suite.plan import read_notebook
 from hcnb._suite.records import Settings
 
+_MOST_JOBS = 10_000
 _PART_TAGS = {"parameters", "sweep"}
 
 
@@ -65,7 +66,10 @@ class Job:
 
 
 def jobs(plan: Mapping[str, Parameters]) -> list[Job]:
-    parts = [part for notebook, params in plan.items() for part in _parts(notebook, params)]
+    every_part = (part for notebook, params in plan.items() for part in _parts(notebook, params))
+    parts = list(islice(every_part, _MOST_JOBS))
+    if len(parts) + len(plan) > _MOST_JOBS:
+        raise ValueError(f"too many checkpoints and seeds: the limit is {_MOST_JOBS:,} jobs a run")
     return parts + [Job(notebook, notebook, params, True) for notebook, params in plan.items()]
 
 

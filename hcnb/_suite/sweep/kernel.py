@@ -1,10 +1,13 @@
 """Run one notebook through papermill, in a kernel that does not outlive the call."""
 
 import logging
+import os
 import re
 import subprocess
+import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,6 @@ from traitlets.config import Config
 from hcnb._files import write_text
 
 _POLL_SECONDS = 0.5
-_STARTS = 4  # kernels that start together can pick the same free port, and one of them then dies
 logging.getLogger("papermill").addHandler(logging.NullHandler())  # the driver gives each cause
 
 
@@ -51,37 +53,31 @@ def execute(
             if not is_wanted():
                 _kill(managers)
 
-    def attempt() -> None:
-        papermill.execute_notebook(
-            notebook,
-            None,  # papermill would rewrite the file in place after each cell
-            dict(values),
-            progress_bar=False,
-            stderr_file=_Forward(on_stderr),
-            on_notebook_start=lambda notebook: running.append(notebook),
-            kernel_manager_class=Manager,
-            config=Config(KernelManager={"transport_encryption": "auto"}),
-            # The kernel logs the interrupt that is part of a normal shutdown as an error.
-            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
-            start_timeout=300,
-        )
-
     threading.Thread(target=kill_when_unwanted, daemon=True).start()
     cause = None
     try:
-        for starts_left in reversed(range(_STARTS)):
-            try:
-                attempt()
-                break
-            except RuntimeError as error:
-                if running:
-                    raise
-                if not (starts_left and is_wanted()):
-                    raise NotebookError(f"its kernel did not start ({one_line(error)})") from None
+        with _transport() as config:
+            papermill.execute_notebook(
+                notebook,
+                None,  # papermill would rewrite the file in place after each cell
+                dict(values),
+                progress_bar=False,
+                stderr_file=_Forward(on_stderr),
+                on_notebook_start=lambda notebook: running.append(notebook),
+                kernel_manager_class=Manager,
+                config=config,
+                # The kernel logs the interrupt that is part of a normal shutdown as an error.
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+                start_timeout=300,
+            )
     except papermill.PapermillExecutionError as error:
         cause = one_line(error.evalue or error.ename)
     except DeadKernelError:
         cause = "its kernel was killed, perhaps for lack of memory; a rerun resumes it"
+    except RuntimeError as error:
+        if running:
+            raise
+        raise NotebookError(f"its kernel did not start ({one_line(error)})") from None
     finally:
         finished.set()
         _kill(managers)
@@ -91,6 +87,17 @@ def execute(
         raise NotebookError(cause or one_line(error)) from None
     if cause:
         raise NotebookError(f"{cause} (see {copy})")
+
+
+@contextmanager
+def _transport() -> Iterator[Config]:
+    """Sockets in a private folder need no encryption, and no other kernel can take them."""
+    if os.name != "posix":
+        yield Config()
+        return
+    is_short = len(tempfile.gettempdir()) < 60  # a socket's path has at most about 100 bytes
+    with tempfile.TemporaryDirectory(prefix="hcnb-", dir=None if is_short else "/tmp") as folder:
+        yield Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
 
 
 def one_line(cause: object) -> str:

@@ -1,5 +1,6 @@
 """Hand the jobs that have to run to the cluster: first the parts, then the whole notebooks."""
 
+import json
 import time
 import uuid
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import nbformat
 from distributed import Client, Future, KilledWorker
 
 from hcnb._suite import index
-from hcnb._suite.parameters import Parameters, TheoryParameters
+from hcnb._suite.parameters import Parameters, TheoryParameters, literals
 from hcnb._suite.sweep import cluster, folders
 from hcnb._suite.sweep.jobs import Job, jobs
 from hcnb._suite.sweep.kernel import one_line
@@ -23,6 +24,8 @@ _RESTART_SECONDS = 120  # for a local worker; a batch system may take hours to g
 
 def list_jobs(plan: Mapping[str, Parameters]) -> None:
     statuses = Survey(cluster.threads_per_job()).statuses(jobs(plan))
+    for notebook, params in plan.items():
+        print(f"{notebook}: {json.dumps(literals(params), ensure_ascii=False)}")
     for job, status in statuses.items():
         print(f"{status:>10}  {job.name}")
     print(f"{[*statuses.values()].count(TO_RUN)} of {len(statuses)} jobs would run")
@@ -31,11 +34,12 @@ def list_jobs(plan: Mapping[str, Parameters]) -> None:
 def run(plan: Mapping[str, Parameters], workers: int | None, scheduler: str | None) -> bool:
     """Whether every job succeeded."""
     name, survey = f"hcnb-{uuid.uuid4().hex}", Survey(cluster.threads_per_job())
+    every_job = jobs(plan)
     output_dirs = dict.fromkeys(params.output_dir.resolve() for params in plan.values())
     with ExitStack() as stack:
         for folder in output_dirs:
             stack.enter_context(folders.held(folder, name))
-        statuses = survey.statuses(jobs(plan))
+        statuses = survey.statuses(every_job)
         pending = [job for job, status in statuses.items() if status == TO_RUN]
         report = stack.enter_context(closing(Report(len(pending))))
         if pending:
