@@ -3,6 +3,7 @@
 import os
 import tempfile
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -18,3 +19,34 @@ def pytest_configure(config):
     environment.setenv("XDG_CACHE_HOME", f"{scratch.name}{os.sep}cache")
     environment.setenv("TQDM_DISABLE", "1")
     environment.delenv("HCNB_DATA", raising=False)
+
+
+@pytest.fixture(scope="session")
+def tiny_mnist():
+    """200 + 50 of the embedded digits, in Keras's layout."""
+    from hcnb import experiments  # only now, because tqdm reads the environment as it loads
+
+    data = experiments.load_data("mnist-5k")
+    train, test = np.arange(0, 4000, 20), np.arange(4000, 5000, 20)
+    return {
+        "x_train": data.images[train],
+        "y_train": data.classes[train],
+        "x_test": data.images[test],
+        "y_test": data.classes[test],
+    }
+
+
+@pytest.fixture(autouse=True)
+def example_names(request, doctest_namespace):
+    """The examples of `hcnb.experiments` take a notebook's `params`, and some `digits`."""
+    if request.node.name.startswith("hcnb.experiments."):
+        from hcnb import experiments
+        from hcnb._run.plan import defaults
+
+        folder = request.getfixturevalue("tmp_path")
+        np.savez(folder / "mnist.npz", **request.getfixturevalue("tiny_mnist"))
+        small = {"dataset": "mnist", "checkpoints": 50, "epochs": 2, "draws": 5}
+        given = defaults("mnist") | small | {"data_dir": folder, "output_dir": folder}
+        params = doctest_namespace["params"] = experiments.parameters("mnist", given)
+        doctest_namespace |= {"digits": experiments.load_data("mnist", params)}
+        doctest_namespace |= {"sweep": experiments.sweep}

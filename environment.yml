@@ -22,7 +22,6 @@ dependencies:
   - pytorch-cpu>=2.9
   - pyyaml>=6.0
   - scipy>=1.13
-  - tabulate>=0.9
   - torchvision>=0.24
   - tqdm>=4.66
   - hypothesis>=6.100

@@ -6,11 +6,13 @@ The names in `__all__` are public. Anything under a leading underscore may chang
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from hcnb._maths.audit_design import plan_audit
-from hcnb._maths.bounds import risk_bounds
-from hcnb._maths.coreset import frank_wolfe
-from hcnb._maths.distributions import Ellipsoid
-from hcnb._maths.loading import load
+from hcnb import _files
+from hcnb._bounds import certificate as _certificate
+from hcnb._bounds.bounds import risk_bounds
+from hcnb._bounds.coreset import frank_wolfe
+from hcnb._bounds.distributions import Ellipsoid
+from hcnb._labels import plan as _plan
+from hcnb._labels.plan import plan_audit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,23 +30,43 @@ __all__ = [
 
 # Loaded on first use, so that `import hcnb` does not load torch.
 _NEEDS_TORCH = {
-    "certify": "hcnb._nets.certify",
-    "diagonal_hessian": "hcnb._nets.hessian",
-    "fit_posterior": "hcnb._nets.posterior",
-    "loss_matrix": "hcnb._nets.losses",
+    "certify": "hcnb._posterior.certify",
+    "diagonal_hessian": "hcnb._posterior.hessian",
+    "fit_posterior": "hcnb._posterior.posterior",
+    "loss_matrix": "hcnb._posterior.losses",
 }
 
 if _TYPE_CHECKING:
     from hcnb import uniform
-    from hcnb._nets.certify import certify
-    from hcnb._nets.hessian import diagonal_hessian
-    from hcnb._nets.losses import loss_matrix
-    from hcnb._nets.posterior import fit_posterior
+    from hcnb._posterior.certify import certify
+    from hcnb._posterior.hessian import diagonal_hessian
+    from hcnb._posterior.losses import loss_matrix
+    from hcnb._posterior.posterior import fit_posterior
+
+
+def load(source: _files.Location) -> _plan.AuditPlan | _certificate.Certificate:
+    """Open a certificate or an audit plan that `to_json` saved.
+
+    Parameters
+    ----------
+    source : path or str
+        The file, or the text itself. One that was edited is refused.
+
+    Examples
+    --------
+    >>> load(plan_audit(range(100), budget=10, seed=0).to_json()).seed
+    0
+    """
+    newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan)}
+    content = _files.parse_document(source, newest)
+    if content["format"] == _plan.FORMAT:
+        return _plan.AuditPlan._from_content(content)
+    return _certificate.Certificate._from_content(content)
 
 
 def __getattr__(name: str) -> object:
-    if name == "uniform":
-        return _import_module("hcnb.uniform")
+    if name in ("experiments", "uniform"):
+        return _import_module(f"hcnb.{name}")
     if name not in _NEEDS_TORCH:
         raise AttributeError(f"module 'hcnb' has no attribute {name!r}")
     return getattr(_import_module(_NEEDS_TORCH[name]), name)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-MOST_POINTS = 10_000_000  # for `certify` and `plan_audit`
-MOST_DRAWS = 1_000_000
+MAX_POINTS = 10_000_000  # for `certify` and `plan_audit`
+MAX_DRAWS = 1_000_000
 
 
 def brief(text: str) -> str:
@@ -28,13 +28,13 @@ def _finite(value: object) -> float:
     return math.nan
 
 
-def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+def whole_number(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
     # An integer never goes through a float, which could round it or overflow.
     number = int(value) if isinstance(value, Integral) else _finite(value)
-    if isinstance(value, bool) or not (number >= least and number % 1 == 0):
-        raise refuse(name, value, f"a whole number, at least {least}")
-    if number > most:
-        raise refuse(name, value, f"at most {most:,}")
+    if isinstance(value, bool) or not (number >= minimum and number % 1 == 0):
+        raise refuse(name, value, f"a whole number, at least {minimum}")
+    if number > maximum:
+        raise refuse(name, value, f"at most {maximum:,}")
     return int(number)
 
 

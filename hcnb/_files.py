@@ -1,6 +1,7 @@
-"""Atomic writes, array files without pickle, and the snapshots that long stages resume from."""
+"""Where files are, and how they are read and written: atomically, and with no pickle."""
 
 import hashlib
+import json
 import os
 import time
 import uuid
@@ -14,8 +15,27 @@ from typing import Any, BinaryIO
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+Location = str | os.PathLike[str]
 SNAPSHOT_SECONDS = 10.0
 PARTIAL_SUFFIX = ".hcnb-partial"
+_PACKAGE = Path(__file__).resolve().parent
+_INSTALLED = (_PACKAGE / "_shipped").is_dir()
+SHIPPED = _PACKAGE / "_shipped" if _INSTALLED else _PACKAGE.parent
+NOTEBOOKS = SHIPPED / "notebooks"
+PARAMS = SHIPPED / "params"
+RECORDS = SHIPPED / "outputs" / "records"
+
+
+def default_output_dir() -> Path:
+    """The checkout's outputs/ from anywhere inside it, and ./outputs from anywhere else."""
+    if scratch := os.environ.get("_HCNB_OUTPUT_DIR"):  # tests, which must start with no cache
+        return Path(scratch)
+    in_checkout = not _INSTALLED and Path.cwd().is_relative_to(SHIPPED)
+    return (SHIPPED if in_checkout else Path.cwd()) / "outputs"
+
+
+def default_download_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hcnb"
 
 
 @contextmanager
@@ -110,3 +130,46 @@ class Snapshot:
         if self._path is not None:
             write_arrays(self._path, arrays)
         self._saved_at, self.advanced = time.monotonic(), True
+
+
+def dump_document(
+    kind: str, version: int, content: dict[str, Any], path: Location | None, replace: bool = True
+) -> str:
+    document = {"format": kind, "version": version, **content}
+    fields = document | {"checksum": _checksum(document)}
+    lines = [f"  {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in fields.items()]
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    if path is not None:
+        file = Path(path).expanduser()
+        if not replace and file.is_file() and file.read_bytes() not in (b"", text.encode()):
+            raise ValueError(f"{file} already holds something else: load it, or choose a new name")
+        write_text(file, text)
+    return text
+
+
+def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
+    """`source` is a path or the text itself. `newest` is the latest version of each format."""
+    text = source.removeprefix("\ufeff") if isinstance(source, str) else ""  # a byte-order mark
+    is_text = text.lstrip().startswith("{")
+    name = "the text" if is_text else os.fspath(source)
+    content = text if is_text else Path(source).expanduser().read_bytes()
+    try:
+        document = json.loads(content)
+        kind, version = document["format"], document["version"]
+        is_too_new = version > newest[kind]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ValueError(f"{name} is damaged, or is not one of: {', '.join(newest)}") from None
+    if is_too_new:
+        raise ValueError(
+            f"{name} is {kind} version {version}, and this release reads up to version "
+            f"{newest[kind]}: upgrade hcnb"
+        )
+    if document.pop("checksum", None) != _checksum(document):
+        raise ValueError(f"{name} was edited or damaged after it was saved: its checksum differs")
+    return dict(document)
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    # A formatter may reorder keys or write 1.0 as 1, and neither changes the content.
+    numbers_alike = json.loads(json.dumps(document), parse_int=float)
+    return hashlib.sha256(json.dumps(numbers_alike, sort_keys=True).encode()).hexdigest()

@@ -16,3 +16,12 @@ def progress(label: str, steps: Iterable[Any] | None = None, **options: Any) -> 
 def announce(message: str) -> None:
     if not os.environ.get("TQDM_DISABLE"):
         print(message, file=sys.stderr, flush=True)
+
+
+def format_duration(seconds: float) -> str:
+    """
+    >>> [format_duration(seconds) for seconds in (0.2, 50, 400, 40000)]
+    ['1 s', '50 s', '7 min', '11 h']
+    """
+    unit, size = next(u for u in (("h", 3600), ("min", 60), ("s", 0)) if seconds >= 2 * u[1])
+    return f"{max(1, round(seconds / max(1, size))):,} {unit}"

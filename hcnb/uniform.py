@@ -26,16 +26,24 @@ __all__ = [
     "volume_log_cover",
 ]
 
-_MOST_EXACT_POINTS = 200
+_MAX_EXACT_POINTS = 200
 _SCALES = np.geomspace(1e-12, 1, 20_000)  # as shares of a class's radius
 
 
 def finite_class_bound(size: int, n: int, delta: float = 0.05) -> float:
-    """sqrt(ln(2 size / delta) / 2n), for `size` hypotheses with losses in [0, 1].
+    """sqrt(ln(2 size / delta) / 2n), for a finite class with losses in [0, 1].
 
-    With probability 1 - delta, every risk is this close to its mean over n independent points.
-    The excess risk of the empirical minimiser is then at most twice this.
+    With probability 1 - delta, every risk is this close to its mean over the points. The excess
+    risk of the empirical minimiser is then at most twice this.
 
+    Parameters
+    ----------
+    size, n : int
+        The numbers of hypotheses and of independent points.
+    delta : float
+
+    Examples
+    --------
     >>> round(finite_class_bound(1000, n=200), 4)
     0.1628
     """
@@ -44,10 +52,16 @@ def finite_class_bound(size: int, n: int, delta: float = 0.05) -> float:
 
 
 def covering_number(points: ArrayLike, eps: float) -> int:
-    """The fewest closed Euclidean eps-balls, centred on some of the points, that cover them all.
+    """The fewest closed eps-balls about some of the points that cover all; up to 200 points.
 
-    `points` is (count, dimension), or (count,) on a line. It is exact, for up to 200 points.
+    Parameters
+    ----------
+    points : array of shape (count, dimension), or (count,) on a line
+    eps : float
+        A Euclidean distance.
 
+    Examples
+    --------
     >>> covering_number([0, 1, 2], eps=1)
     1
     """
@@ -57,6 +71,14 @@ def covering_number(points: ArrayLike, eps: float) -> int:
 def packing_number(points: ArrayLike, eps: float) -> int:
     """The most points that are pairwise more than eps apart; exact, for up to 200 points.
 
+    Parameters
+    ----------
+    points : array of shape (count, dimension), or (count,) on a line
+    eps : float
+        A Euclidean distance.
+
+    Examples
+    --------
     >>> packing_number([0, 1, 2], eps=1)
     2
     """
@@ -67,7 +89,19 @@ def packing_number(points: ArrayLike, eps: float) -> int:
 
 
 def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
-    """The indices of an eps-packing that no point can join, which is therefore an eps-cover."""
+    """The indices of an eps-packing that no point can join, which is therefore an eps-cover.
+
+    Parameters
+    ----------
+    points : array of shape (count, dimension), or (count,) on a line
+    eps : float
+        A Euclidean distance.
+
+    Examples
+    --------
+    >>> greedy_cover([0, 1, 2], eps=1).tolist()
+    [0, 2]
+    """
     array, eps = _points(points), _checks.non_negative("eps", eps)
     uncovered, centres = np.arange(len(array)), []
     while len(uncovered):
@@ -77,13 +111,37 @@ def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
 
 
 def volume_log_cover(dimension: int, eps: float) -> float:
-    """ln (1 + 2/eps)^d, which bounds ln N(eps) for any subset of a unit ball, in its own norm."""
+    """ln (1 + 2/eps)^d, which bounds ln N(eps) for any subset of a unit ball, in its own norm.
+
+    Parameters
+    ----------
+    dimension : int
+    eps : float
+        The radius of the covering balls.
+
+    Examples
+    --------
+    >>> round(volume_log_cover(2, eps=1), 4)
+    2.1972
+    """
     dimension, eps = _checks.whole_number("dimension", dimension), _checks.positive("eps", eps)
     return dimension * math.log1p(2 / eps)
 
 
 def maurey_log_cover(dimension: int, eps: float) -> float:
-    """ln (2d + 1)^ceil(1/eps^2), which bounds ln N(eps) for the unit l1 ball in the l2 norm."""
+    """ln (2d + 1)^ceil(1/eps^2), which bounds ln N(eps) for the unit l1 ball in the l2 norm.
+
+    Parameters
+    ----------
+    dimension : int
+    eps : float
+        The radius of the covering balls.
+
+    Examples
+    --------
+    >>> round(maurey_log_cover(2, eps=1), 4)
+    1.6094
+    """
     dimension, eps = _checks.whole_number("dimension", dimension), _checks.positive("eps", eps)
     return math.ceil(eps**-2) * math.log(2 * dimension + 1)
 
@@ -91,27 +149,64 @@ def maurey_log_cover(dimension: int, eps: float) -> float:
 def discretization_bound(log_cover: Callable[[float], float], n: int, radius: float) -> float:
     """Rad <= inf_a a + radius sqrt(2 ln N(a) / n), minimised over a fine grid.
 
-    `log_cover(a)` bounds ln N(a), and `radius` bounds the norm of every function in the class.
+    Parameters
+    ----------
+    log_cover : callable
+        `log_cover(a)` bounds ln N(a).
+    n : int
+        The number of sample points.
+    radius : float
+        Bounds the norm of every function in the class.
+
+    Examples
+    --------
+    >>> round(discretization_bound(lambda a: math.log(2), n=100, radius=10), 3)
+    1.177
     """
     scales, roots = _root_entropies(log_cover, n, radius)
     return float(np.min(scales + radius * math.sqrt(2) * roots))
 
 
 def dudley_bound(log_cover: Callable[[float], float], n: int, radius: float) -> float:
-    """Rad <= 12 int_0^radius sqrt(ln N(a) / n) da, with the arguments of `discretization_bound`.
+    """Rad <= 12 int_0^radius sqrt(ln N(a) / n) da.
 
     The integral is an upper sum, and the chain stops at a = 1e-12 radius, at the price of 4a.
     So the result is a bound even where N jumps.
+
+    Parameters
+    ----------
+    log_cover : callable
+        `log_cover(a)` bounds ln N(a).
+    n : int
+        The number of sample points.
+    radius : float
+        Bounds the norm of every function in the class.
+
+    Examples
+    --------
+    >>> round(dudley_bound(lambda a: math.log(2), n=1000, radius=1), 3)
+    0.316
     """
     scales, roots = _root_entropies(log_cover, n, radius)
     return float(4 * scales[0] + 12 * np.diff(scales) @ roots[:-1])
 
 
 def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + math.sqrt(2)) -> float:
-    """max(t, t^2) with t = constant (sqrt(d) + s) / sqrt(n).
+    """max(t, t^2) with t = constant (sqrt(d) + s) / sqrt(n), which bounds ||A A^T / n - I||.
 
-    With probability 1 - 2 exp(-s^2) it bounds ||A A^T / n - I||, where A has n independent,
-    isotropic, sub-Gaussian columns. The default constant is proved for Gaussian columns only.
+    Parameters
+    ----------
+    dimension, n : int
+        A has n independent, isotropic, sub-Gaussian columns of this dimension.
+    s : float
+        The bound holds with probability 1 - 2 exp(-s^2).
+    constant : float
+        The default is proved for Gaussian columns only.
+
+    Examples
+    --------
+    >>> round(covariance_bound(50, n=500, s=2), 3)
+    1.918
     """
     dimension, n = _checks.whole_number("dimension", dimension), _checks.whole_number("n", n)
     s, constant = _checks.non_negative("s", s), _checks.positive("constant", constant)
@@ -141,9 +236,9 @@ def _points(points: ArrayLike) -> np.ndarray:
 
 def _within(points: ArrayLike, eps: float) -> np.ndarray:
     array = _points(points)
-    if len(array) > _MOST_EXACT_POINTS:
+    if len(array) > _MAX_EXACT_POINTS:
         raise ValueError(
-            f"points has {len(array)} rows: the exact search takes at most {_MOST_EXACT_POINTS}; "
+            f"points has {len(array)} rows: the exact search takes at most {_MAX_EXACT_POINTS}; "
             "use greedy_cover for more"
         )
     return cdist(array, array) <= _checks.non_negative("eps", eps)

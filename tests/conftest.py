@@ -4,21 +4,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
-from hcnb._suite import digits
-
-
-@pytest.fixture(scope="session")
-def tiny_mnist():
-    """200 + 50 of the embedded digits, in Keras's layout."""
-    data = digits.embedded()
-    train, test = np.arange(0, 4000, 20), np.arange(4000, 5000, 20)
-    return {
-        "x_train": data.images[train],
-        "y_train": data.classes[train],
-        "x_test": data.images[test],
-        "y_test": data.classes[test],
-    }
-
 
 @pytest.fixture(scope="session")
 def tiny_cifar():

@@ -63,7 +63,7 @@ def main(kind):
         run("hcnb", "copy", "mine")
         one_study = "-p", "study", "epochs", "-p", "output_dir", "one", "--no-progress-bar"
         run("python", "-m", "papermill", "mine/notebooks/ablations.ipynb", "out.ipynb", *one_study)
-        assert [file.stem for file in empty.glob("one/figures/*.png")] == ["ablation-epochs"]
+        assert len([*empty.glob("one/figures/ablation-*.png")]) == 8
         assert contents(package) == before, "something was written inside the package"
     print(f"Installed from {kind}, hcnb brings back every figure in an empty folder.")
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from hcnb._nets.noise import Stream, lane_states, perturb
-from hcnb._nets.replica import copy_model
-from hcnb._nets.sample import logits
+from hcnb._posterior.noise import Stream, lane_states, perturb
+from hcnb._posterior.points import logits
+from hcnb._posterior.replica import copy_model
 
 
 def dense_frank_wolfe(losses, m, p=None):

@@ -25,10 +25,19 @@ def test_an_example_runs_and_prints_bounds_that_say_something(code, capsys, monk
 def test_every_public_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     code = re.findall(r"`(?:hcnb\.)?(\w+)", text)
-    assert [name for name in (*hcnb.__all__, *hcnb.uniform.__all__) if name not in code] == []
+    offered = *hcnb.uniform.__all__, *hcnb.experiments.__all__
+    assert [name for name in (*hcnb.__all__, *offered) if name not in code] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_each_equations_code_is_where_the_guide_says():
+    guide = (ROOT / "docs" / "contributing.md").read_text("utf-8")
+    places = re.findall(r"\[`(\w+)`\]\(\.\./([^)]+)\)", guide)
+    assert len(places) > 30
+    for name, file in places:
+        assert re.search(rf"(def|class) {name}\b", (ROOT / file).read_text("utf-8")), (name, file)

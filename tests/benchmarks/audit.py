@@ -10,8 +10,11 @@ import time
 import numpy as np
 
 import hcnb
-from hcnb._suite import digits, experiment, networks, plan, replay, tables
-from hcnb._suite.records import Pool
+from hcnb import experiments
+from hcnb._run import plan
+from hcnb.experiments import _mlp, _pipeline, _runs
+from hcnb.experiments._records import Pool
+from tests.benchmarks.measuring import full_data, show
 
 BUDGET, DELTA, TRIALS = 1000, 0.05, 20_000
 TARGET_RATIO, TARGET_SECONDS = 0.80, 2
@@ -34,14 +37,14 @@ def trials(pool, way):
 
 
 def measure(params):
-    pool = experiment.paper_pool(params, "mnist")
-    rows = {name: trials(pool, way) for name, way in replay.rankings(pool).items()}
+    pool = _runs.paper_pool("mnist", params)
+    rows = {name: trials(pool, way) for name, way in _runs.rankings(pool).items()}
     ratios = {name: row["slack"] / rows["uniform"]["slack"] for name, row in rows.items()}
-    tables.show({"MNIST": name, **row, "ratio": ratios[name]} for name, row in rows.items())
-    pool = experiment.paper_pool(params, "cifar100")
+    show({"MNIST": name, **row, "ratio": ratios[name]} for name, row in rows.items())
+    pool = _runs.paper_pool("cifar100", params)
     uniform, own = (
-        replay.mean_slack(pool, BUDGET, DELTA, way, range(50))
-        for way in replay.rankings(pool).values()
+        _runs.mean_slack(pool, BUDGET, DELTA, way, range(50))
+        for way in _runs.rankings(pool).values()
     )
     print(f"CIFAR-100: slack {own:.4f} against {uniform:.4f} uniform: {own / uniform:.2f}")
     slowest = max(row["slowest (s)"] for row in rows.values())
@@ -53,20 +56,20 @@ def choose(params):
 
     The networks train on 3,000 of them. The other 7,000, repeated, stand in for a pool.
     """
-    data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
-    trained = networks.train_network(data, 3000, params.epochs, params.seed[0], params)
-    predicted = networks.predictions(trained.model, data.full)
-    opinion = networks.second_opinion(data, predicted.classes, 3000, params.seed[0], params)
-    rows = np.resize(networks.mlp.nested_subset(60000, 10000, params.seed[0])[3000:], 60000)
+    data = full_data("mnist")
+    trained = experiments.train_mlp(_mlp.build_mlp(), data, 3000, params)
+    predicted = _pipeline.predictions(trained.model, data.full)
+    opinion = _pipeline.second_opinion(data, predicted.classes, 3000, params.seed[0], params)
+    rows = np.resize(_mlp.nested_subset(60000, 10000, params.seed[0])[3000:], 60000)
     pool = Pool(predicted.confidence[rows], predicted.margins[rows] <= 0, np.zeros(60000, bool))
 
     def slack(confidence, design):
         way = {"confidence": confidence, "design": design}
-        return replay.mean_slack(pool, BUDGET, DELTA, way, range(40))
+        return _runs.mean_slack(pool, BUDGET, DELTA, way, range(40))
 
     uniform = slack(pool.confidence, "uniform")
     scores = {"own confidence": pool.confidence, "second opinion": opinion[rows]}
-    tables.show(
+    show(
         {"design": design} | {name: slack(s, design) / uniform for name, s in scores.items()}
         for design in DESIGNS
     )

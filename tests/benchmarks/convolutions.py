@@ -10,8 +10,15 @@ import sys
 import numpy as np
 
 import hcnb
-from hcnb._suite import cifar, networks, plan
-from tests.benchmarks.measuring import disagreements, measured, plain_seconds_per_draw
+from hcnb import experiments
+from hcnb._run import plan
+from hcnb.experiments import _pipeline
+from tests.benchmarks.measuring import (
+    disagreements,
+    full_data,
+    measured,
+    plain_seconds_per_draw,
+)
 from tests.reference import plain_margins
 
 TARGET_RATIO, TARGET_MB = 150, 2000
@@ -20,10 +27,8 @@ PLAIN_DRAWS, WATCHED_DRAWS, WATCHED_OUTSIDE = 4, 500, 100
 
 def main():
     params = plan.read_plan("paper", {"device": "cpu"})["cifar100"]
-    data = cifar.on_disk(params.data_dir) or cifar.download(params.data_dir)
-    net = networks.train_convnet(
-        data, params.checkpoints[-1], params.recipe, params.seed[0], params
-    )
+    data = full_data("cifar100")
+    net = experiments.train_muscle(data, params.checkpoints[-1], params)
     posterior, hessian, hessian_mb = measured(
         hcnb.fit_posterior, net.model, net.train, params.sigma
     )
@@ -38,7 +43,7 @@ def main():
     )
 
     # The linear model can be wrong on the points that flip, and the screen just outside them.
-    distance, losses = abs(networks.margins(net.model, data.full)), np.asarray(matrix)
+    distance, losses = abs(_pipeline.predictions(net.model, data.full).margins), np.asarray(matrix)
     distance[matrix._varying] = 0
     watched = np.argsort(distance)[: len(matrix._varying) + WATCHED_OUTSIDE]
     draws = np.linspace(0, params.draws - 1, WATCHED_DRAWS).astype(int).tolist()

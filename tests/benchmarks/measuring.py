@@ -4,7 +4,11 @@ import re
 import time
 from pathlib import Path
 
+import pandas as pd
+
 import hcnb
+from hcnb.experiments import _data
+from hcnb.experiments._parameters import data_folder
 from tests.reference import plain_margins
 
 
@@ -37,3 +41,12 @@ def plain_seconds_per_draw(posterior, data, draws, batches):
 
 def disagreements(losses, margins):
     return int(((losses != (margins <= 0)) & (abs(margins) > 1e-4)).sum())
+
+
+def full_data(dataset):
+    folder = data_folder("")
+    return _data.on_disk(dataset, folder) or _data.download(dataset, folder)
+
+
+def show(rows, digits=".4f"):
+    print(pd.DataFrame(rows).to_string(index=False, float_format=lambda x: format(x, digits)))

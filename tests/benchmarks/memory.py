@@ -9,10 +9,11 @@ import tempfile
 import numpy as np
 
 import hcnb
-from hcnb._maths.matrix import LossMatrix
-from hcnb._suite import digits, plan, stages
-from hcnb._suite.records import Settings
-from tests.benchmarks.measuring import measured, megabytes
+from hcnb._bounds.matrix import LossMatrix
+from hcnb._run import plan
+from hcnb.experiments import _pipeline
+from hcnb.experiments._settings import Settings
+from tests.benchmarks.measuring import full_data, measured, megabytes
 
 TARGET_MB = 1000
 
@@ -20,7 +21,7 @@ TARGET_MB = 1000
 def checkpoint(data, params):
     """Every stage at 30,000 labels. Memory does not depend on the epochs, so there are 5."""
     settings = Settings("mnist", data.digest, 30000, epochs=5, sigma=1e-4, draws=7000, seed=0)
-    hcnb.risk_bounds(stages.compute_record(data, settings, params)[0].matrix, m=30000)
+    hcnb.risk_bounds(_pipeline.compute_record(data, settings, params)[0].matrix, m=30000)
 
 
 def worst_matrix(data, _):
@@ -34,7 +35,7 @@ def worst_matrix(data, _):
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         params = plan.read_plan("paper", {"device": "cpu", "output_dir": scratch})["mnist"]
-        data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
+        data = full_data("mnist")
         print(f"Libraries, and {data.full[0].nbytes / 1e6:.0f} MB of pixels: ", end="")
         print(f"{megabytes('VmRSS'):.0f} MB")
         peaks = []

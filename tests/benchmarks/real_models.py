@@ -42,6 +42,8 @@ def levit():
         weight.requires_grad_("attention_biases" in name)
         if name.endswith("bn.weight"):
             nn.init.ones_(weight)
+    for layer in model.modules():
+        layer.momentum = None  # so that one batch sets batch norm's statistics
     torch.no_grad()(model.train())(torch.randn(64, 3, 64, 64))
     return model
 

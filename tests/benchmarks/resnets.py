@@ -11,15 +11,14 @@ import torchvision
 from torch import nn
 
 import hcnb
-from hcnb._suite import cifar, parameters
-from tests.benchmarks.measuring import measured
+from tests.benchmarks.measuring import full_data, measured
 
 DRAWS, TARGET_MB = 1000, 2000
 
 
 def from_torchvision(images, labels):
     """Five passes of SGD. All 11 million weights are perturbed."""
-    model = torchvision.models.resnet18(num_classes=cifar.CLASSES)
+    model = torchvision.models.resnet18(num_classes=100)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     for batch in 5 * [*zip(images.split(100), labels.split(100), strict=True)]:
         optimiser.zero_grad()
@@ -32,7 +31,7 @@ def from_timm(images, labels):
     """Pretrained on ImageNet. Only the new head is fitted, and only it is perturbed."""
     import timm
 
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=cifar.CLASSES)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=100)
     model.eval().requires_grad_(False)
     head = model.get_classifier().requires_grad_(True)
     with torch.no_grad():
@@ -47,8 +46,7 @@ def from_timm(images, labels):
 
 def main(source):
     torch.manual_seed(0)
-    folder = parameters.data_folder("")
-    data = cifar.on_disk(folder) or cifar.download(folder)
+    data = full_data("cifar100")
     images, labels = map(torch.from_numpy, data.full)
     images, split = images.permute(0, 3, 1, 2), data.training_points
     fit, count = {"torchvision": (from_torchvision, 1000), "timm": (from_timm, 5000)}[source]

@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb._suite import tables
-from tests.benchmarks.measuring import measured
+from tests.benchmarks.measuring import measured, show
 
 SMALL, LARGE = 70_000, 700_000
 NOISE = 1.2  # timings on a shared machine vary by about a fifth
@@ -65,7 +64,7 @@ def main():
         seconds, peak = alone(certify, *shape, draws=4, memory_gb=memory_gb)
         rows.append((f"{name}, memory_gb = {memory_gb}", seconds, peak))
         met &= peak < 1000 * memory_gb
-    tables.show((dict(zip(("case", "seconds", "MB"), row, strict=True)) for row in rows), ",.2f")
+    show((dict(zip(("case", "seconds", "MB"), row, strict=True)) for row in rows), ",.2f")
     return 0 if met else "A target was missed."
 
 

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 import hcnb
-from hcnb._suite import digits, networks, plan, tables
-from tests.benchmarks.measuring import disagreements, plain_seconds_per_draw, timed
+from hcnb import experiments
+from hcnb._run import plan
+from hcnb.experiments import _mlp, _pipeline
+from tests.benchmarks.measuring import disagreements, full_data, plain_seconds_per_draw, show, timed
 from tests.reference import dense_frank_wolfe, plain_margins
 
 LOSS_MATRIX_TARGET, FRANK_WOLFE_TARGET = 200, 250
@@ -20,7 +22,7 @@ PLAIN_DRAWS, DENSE_ITERATIONS, WATCHED_POINTS = 8, 2000, 64
 
 
 def compare_loss_matrices(data, labels, params):
-    trained = networks.train_network(data, labels, params.epochs, params.seed[0], params)
+    trained = experiments.train_mlp(_mlp.build_mlp(), data, labels, params)
     posterior = hcnb.fit_posterior(trained.model, trained.train, params.sigma)
     matrix, fast = timed(hcnb.loss_matrix, posterior, data.full, params.draws)
     margins, plain = plain_seconds_per_draw(
@@ -28,7 +30,7 @@ def compare_loss_matrices(data, labels, params):
     )
     losses = np.asarray(matrix)
     # A miss is likeliest just outside the points that flip, so those are checked on every draw.
-    distance = abs(networks.margins(trained.model, data.full))
+    distance = abs(_pipeline.predictions(trained.model, data.full).margins)
     distance[matrix._varying] = np.inf
     watched = np.argsort(distance)[:WATCHED_POINTS]
     near = plain_margins(posterior, [part[watched] for part in data.full], range(params.draws))
@@ -61,12 +63,12 @@ def compare_frank_wolfe(matrix, m):
 
 def main():
     params = plan.read_plan("paper", {"device": "cpu"})["mnist"]
-    data = digits.on_disk(params.data_dir) or digits.download(params.data_dir)
+    data = full_data("mnist")
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
     matrices, rows = zip(
         *(compare_loss_matrices(data, labels, params) for labels in params.checkpoints), strict=True
     )
-    tables.show(rows, ",.1f")
+    show(rows, ",.1f")
     ratio = sum(r["plain, scaled (s)"] for r in rows) / sum(r["screened (s)"] for r in rows)
     print(f"Loss matrices together: {ratio:.0f} times (target {LOSS_MATRIX_TARGET})")
     frank_wolfe_met = compare_frank_wolfe(matrices[-1], params.checkpoints[-1])

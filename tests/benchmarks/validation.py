@@ -14,30 +14,27 @@ import torch
 import yaml
 
 from hcnb._files import Snapshot
-from hcnb._nets import convnets, mlp, semi_supervised
-from hcnb._nets.replica import Replica
-from hcnb._nets.sample import read_sample
-from hcnb._suite import cifar, parameters
-from hcnb._suite.profiles import PROFILES
+from hcnb._posterior.points import read_points
+from hcnb._posterior.replica import Replica
+from hcnb.experiments import _mlp, _muscle
+from hcnb.experiments._settings import PROFILES
+from tests.benchmarks.measuring import full_data
 
 VALIDATION_POINTS = 5000
 
 
 def main(labels, *changes):
-    folder = parameters.data_folder("")
-    data = cifar.on_disk(folder) or cifar.download(folder)
-    order = mlp.nested_subset(data.training_points, data.training_points, seed=0)
+    data = full_data("cifar100")
+    order = _mlp.nested_subset(data.training_points, data.training_points, seed=0)
     images, classes = (torch.from_numpy(part[order]) for part in data.full)
     del data
     labelled = images[: int(labels)], classes[: int(labels)]
     held_out = images[-VALIDATION_POINTS:], classes[-VALIDATION_POINTS:]
     for change in changes:
         recipe, started = replace(PROFILES["cpu"], **yaml.safe_load(change)), time.monotonic()
-        model = convnets.initial_convnet(recipe.network, 3, cifar.CLASSES, seed=0)
-        terms = semi_supervised.train(
-            model, labelled, images[:-VALIDATION_POINTS], recipe, 0, Snapshot()
-        )
-        error = np.mean(read_sample(model, held_out).margins(Replica(model)) <= 0)
+        model = _muscle.initial_convnet(recipe.network, 3, 100, seed=0)
+        terms = _muscle.train(model, labelled, images[:-VALIDATION_POINTS], recipe, 0, Snapshot())
+        error = np.mean(read_points(model, held_out).margins(Replica(model)) <= 0)
         print(
             f"{labels} labels, {change}: error {error:.4f} in {time.monotonic() - started:.0f} s; "
             f"last terms {np.round(terms[-50:].mean(axis=0), 3)}",

@@ -11,16 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from hcnb._suite import paths, plan
-from hcnb._suite.sweep import runner
-from hcnb._suite.sweep.jobs import jobs
+from hcnb import _files
+from hcnb._run import plan, runner
+from hcnb._run.jobs import make_jobs
 from tests.benchmarks.measuring import timed
 
 TARGET = 1.7
 
 
 def run_parts(params, workers):
-    with mock.patch.object(runner, "jobs", lambda plan: jobs(plan)[:-1]):
+    with mock.patch.object(runner, "make_jobs", lambda plan: make_jobs(plan)[:-1]):
         succeeded, seconds = timed(runner.run, {"mnist": params}, workers, None)
     assert succeeded
     records = (params.output_dir / "records").iterdir()
@@ -31,7 +31,7 @@ def main():
     params = plan.read_plan("paper", {"device": "cpu"})["mnist"]
     with tempfile.TemporaryDirectory() as name:
         params = replace(params, output_dir=Path(name))
-        cache, kept = Path(name) / "cache", paths.default_output_dir() / "cache"
+        cache, kept = Path(name) / "cache", _files.default_output_dir() / "cache"
         shutil.copytree(kept, cache) if kept.is_dir() else cache.mkdir()
         run_parts(replace(params, draws=1), workers=2)
         measured = []
@@ -44,7 +44,7 @@ def main():
     print(f"1 worker: {one:.0f} s; 2 workers: {two:.0f} s; {one / two:.2f} times (target {TARGET})")
     print(f"the records are identical: {records == others}")
     committed = [
-        content == (paths.RECORDS / name).read_bytes() for name, content in records.items()
+        content == (_files.RECORDS / name).read_bytes() for name, content in records.items()
     ]
     print(f"{sum(committed)} of {len(committed)} are also identical to the committed ones")
     return one / two >= TARGET and records == others

@@ -1,0 +1,108 @@
+"""What `certify` returns: a bound, with the sentence that says what it guarantees."""
+
+import html
+from dataclasses import asdict, dataclass, field
+from decimal import ROUND_CEILING, Decimal
+from typing import Any, Self
+
+import numpy as np
+
+from hcnb._bounds.bounds import Bounds
+from hcnb._bounds.coreset import Coreset
+from hcnb._bounds.rate import Constants
+from hcnb._files import Location, dump_document
+
+FORMAT, VERSION = "hcnb-certificate", 2
+_MAX_NAMES_SHOWN = 12
+
+
+def no_effect_note(names: list[str]) -> str:
+    shown, more = ", ".join(names[:_MAX_NAMES_SHOWN]), len(names) - _MAX_NAMES_SHOWN
+    return (
+        f"These trainable weights have no effect on the given points: {shown}"
+        f"{f' and {more:,} more' if more > 0 else ''}. That is harmless for an unused head, but if "
+        "they were merged or cached into other tensors, the bound does not cover noise on them."
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Certificate:
+    """`bounds.direct` is the guarantee, and `error` is the trained network's own, with no noise."""
+
+    bounds: Bounds
+    error: float
+    _facts: dict[str, Any] = field(repr=False)  # the groups that docs/formats.md lists
+    _saved_guarantee: str = ""  # a loaded one keeps the words that it was quoted in
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the bound is no better than the error of guessing a class at random."""
+        return self.bounds.direct >= 1 - 1 / self._facts["model"]["classes"]
+
+    def _guarantee(self) -> str:
+        settings, points = self._facts["settings"], self._facts["full"]["points"]
+        chance = f"its {settings['draws']:,} random draws of the weights"
+        if self._facts["audit"]["size"]:
+            chance += " and their spot checks"
+        # Decimals, so that neither the confidence nor the bound is rounded in our favour.
+        confidence = (100 * (1 - Decimal(repr(settings["delta"])))).normalize()
+        bound = Decimal(self.bounds.direct).quantize(Decimal("0.0001"), ROUND_CEILING)
+        return self._saved_guarantee or (
+            f"With probability at least {confidence:f}% over {chance}, the randomised network "
+            f"(the trained weights plus Gaussian noise of standard deviation at most "
+            f"{settings['sigma']!r}) has an expected 0-1 error of at most {bound} on the "
+            f"{points:,} given points. This reads all {points:,} labels, and says nothing about "
+            "unseen data."
+        )
+
+    def _notes(self) -> list[str]:
+        model, misses = self._facts["model"], self._facts["audit"]["misses"]
+        guessing = 1 - 1 / model["classes"]
+        no_effect = model.get("no_effect", [])  # version 1 lacks this and the precision
+        notes = {
+            f"WARNING: {no_effect_note(no_effect)}": no_effect,
+            f"VACUOUS: guessing at random has an error of {guessing:.4f}.": self.vacuous,
+            f"With no noise, the network's error on these points is {self.error:.4f}.": True,
+            f"{model['frozen_weights']:,} frozen weights were left unperturbed, and "
+            f"{model['perturbed_weights']:,} were perturbed.": model["frozen_weights"],
+            f"The weights were upcast to {model.get('precision', 'float32')}, and the bound is "
+            "about that network: their own precision cannot resolve the noise.": model["upcast"],
+            f"The spot checks found {misses:,} errors that the fast path missed; the bound allows "
+            f"{self.bounds.allowance:.4f} for them.": misses,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def __repr__(self) -> str:
+        return "\n".join([self._guarantee(), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{html.escape(note)}</li>" for note in self._notes())
+        return f"<blockquote>{html.escape(self._guarantee())}</blockquote><ul>{items}</ul>"
+
+    def to_json(self, path: Location | None = None) -> str:
+        """The certificate as text for `hcnb.load`, which is also written to `path` if given."""
+        bounds, weights = asdict(self.bounds), self.bounds.coreset.weights
+        chosen = np.flatnonzero(weights)
+        coreset = bounds.pop("coreset") | {
+            "indices": chosen.tolist(),
+            "weights": weights[chosen].tolist(),
+            "residuals": self.bounds.coreset.residuals.tolist(),
+        }
+        content = {"guarantee": self._guarantee(), "error": self.error, "bounds": bounds}
+        # One that was loaded from version 1 cannot vouch that every weight has an effect.
+        version = VERSION if "no_effect" in self._facts["model"] else 1
+        return dump_document(FORMAT, version, content | self._facts | {"coreset": coreset}, path)
+
+    @classmethod
+    def _from_content(cls, content: dict[str, Any]) -> Self:
+        stored, weights = dict(content["coreset"]), np.zeros(content["full"]["points"])
+        weights[stored["indices"]] = stored["weights"]
+        summary = (stored[name] for name in ("size", "norm", "residual"))
+        parts = {
+            "coreset": Coreset(weights, np.array(stored["residuals"], float), *summary),
+            "constants": Constants(**content["bounds"]["constants"]),
+        }
+        groups = ("settings", "model", "train", "full", "audit", "environment")
+        facts = {group: content[group] for group in groups}
+        bounds = Bounds(**content["bounds"] | parts)
+        return cls(bounds, content["error"], facts, content["guarantee"])

@@ -1,0 +1,169 @@
+"""Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.linalg.blas import daxpy
+
+from hcnb._bounds.distributions import read_vertices
+from hcnb._bounds.matrix import Losses, LossMatrix, Rows, read_losses
+from hcnb._checks import whole_number
+from hcnb._progress import progress
+
+
+def norm(vector: np.ndarray) -> float:
+    """The norm of equation (10), over the draws."""
+    return math.sqrt(np.mean(vector**2))
+
+
+@dataclass(frozen=True, eq=False)
+class Polytope:
+    """Its vertices are sigma * e_n, where e_n = l_n / ||l_n||.
+
+    There is one for each distinct nonzero row that p gives weight to, in the order of the points.
+    """
+
+    rows: Rows
+    first_point: np.ndarray  # the point that takes each row's weight
+    mass: np.ndarray  # p, summed over each row's points
+    sigma: float
+    target: np.ndarray  # L
+
+    @classmethod
+    def of(cls, losses: Losses, p: np.ndarray) -> "Polytope":
+        points = np.flatnonzero((p > 0) & (losses.rows.norms > 0)[losses.row_of])
+        first_point = np.sort(points[np.unique(losses.row_of[points], return_index=True)[1]])
+        kept = losses.row_of[first_point]
+        rows, mass = Rows(losses.rows.stored[kept], losses.rows.draws), losses.row_weights(p)[kept]
+        return cls(rows, first_point, mass, float(mass @ rows.norms), rows.combine(mass))
+
+    def directions(self, part: slice = slice(None)) -> np.ndarray:
+        """The e_n, scaled so that plain dot products are their inner products."""
+        return self.rows.values(part) / (self.rows.norms[part, None] * math.sqrt(self.rows.draws))
+
+
+_TIE = 1e-12
+_EXACT_FIT = 1e-12  # of sigma
+_REFRESH = 1e-3  # the recursion is restarted each time the squared residual falls by this factor
+_CACHED_FLOATS = 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Coreset:
+    """Weights w on the N points, with ||L(w)|| and ||L(w) - L||, the two terms of (12).
+
+    `residuals` has one entry for each iteration: m of them, or fewer after an exact fit.
+    """
+
+    weights: np.ndarray = field(repr=False)
+    residuals: np.ndarray = field(repr=False)
+    size: int
+    norm: float
+    residual: float
+
+
+def frank_wolfe(losses: LossMatrix | ArrayLike, m: int, p: ArrayLike | None = None) -> Coreset:
+    """Algorithm 1: fit L(w) = sum_n w_n l_n to L = sum_n p_n l_n with few nonzero weights.
+
+    Parameters
+    ----------
+    losses : LossMatrix or array of shape (N, J)
+        Points by draws. Among identical rows, the first takes the weight.
+    m : int
+        The number of iterations. Each adds at most one point.
+    p : array of shape (N,), optional
+        One distribution on the points; uniform by default.
+
+    Returns
+    -------
+    Coreset
+        With `.weights`, `.size`, `.norm`, `.residual` and `.residuals`.
+
+    Examples
+    --------
+    >>> coreset = frank_wolfe([[1, 1], [1, 1], [0, 0], [0, 0]], m=50)
+    >>> coreset.weights.tolist(), coreset.size, coreset.residual
+    ([0.5, 0.0, 0.0, 0.0], 1, 0.0)
+    """
+    m = whole_number("m", m)
+    merged = read_losses(losses)
+    vertices = read_vertices(p, merged.points, losses)
+    if len(vertices) != 1:
+        raise ValueError(
+            f"p holds {len(vertices)} distributions: frank_wolfe takes one, risk_bounds a hull"
+        )
+    return build_coreset(Polytope.of(merged, vertices[0]), m, merged.points)
+
+
+def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
+    weights = np.zeros(points)
+    if len(polytope.rows) == 0:
+        return Coreset(weights, np.zeros(1), 0, 0.0, 0.0)
+    shares, squared_residuals = _iterate(polytope, m)
+    weights[polytope.first_point] = shares * polytope.sigma / polytope.rows.norms
+    fitted = polytope.rows.combine(weights[polytope.first_point])
+    residual = norm(polytope.target - fitted)
+    residuals = np.append(np.sqrt(squared_residuals[:-1]), residual)
+    return Coreset(weights, residuals, int(np.count_nonzero(weights)), norm(fitted), residual)
+
+
+def _first_maximum(scores: np.ndarray) -> int:
+    best = int(scores.argmax())
+    top = scores.item(best)
+    tied = top - _TIE * abs(top)
+    if best and scores.item(scores[:best].argmax()) >= tied:  # rare, and slower to resolve
+        return int((scores >= tied).argmax())
+    return best
+
+
+def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
+    """The share of each vertex in the last iterate x, and ||L - x||^2 at each iteration.
+
+    The state is the scores <L - x, e_n>, the alignment <L - x, L> and ||L - x||^2. A step mixes
+    it with the same state at the chosen vertex, so it costs O(rows) whatever the number of draws.
+    """
+    rows, sigma, target = polytope.rows, polytope.sigma, polytope.target
+    target_scores = rows.inner(target) / rows.norms
+    known: dict[int, tuple[np.ndarray, float, float]] = {}
+
+    def state_at_vertex(f: int) -> tuple[np.ndarray, float, float]:
+        gap = target - sigma / rows.norms[f] * rows.values(f)
+        scores = target_scores - sigma / rows.norms[f] * rows.gram_column(f) / rows.norms
+        state = scores, float(np.mean(gap * target)), norm(gap) ** 2
+        if len(known) * len(rows) < _CACHED_FLOATS:
+            known[f] = state
+        return state
+
+    def state_at(shares: np.ndarray) -> tuple[np.ndarray, float, float]:
+        gap = target - rows.combine(shares * sigma / rows.norms)
+        return rows.inner(gap) / rows.norms, float(np.mean(gap * target)), norm(gap) ** 2
+
+    # The true shares and scores are `scale` times these, so shrinking them all is one product.
+    shares, scale = [0.0] * len(rows), 1.0
+    shares[_first_maximum(target_scores)] = 1.0
+    scores, alignment, squared = state_at(np.array(shares))
+    history, refresh_below, exact = [squared], _REFRESH * squared, (_EXACT_FIT * sigma) ** 2
+    for _ in progress("Frank-Wolfe", range(m - 1)):
+        if squared <= exact:
+            break
+        f = _first_maximum(scores)
+        vertex_scores, vertex_alignment, vertex_squared = known.get(f) or state_at_vertex(f)
+        beyond = sigma * scale * scores.item(f) - alignment  # <v_f - L, L - x>
+        gain = beyond + squared  # <v_f - x, L - x>
+        length = vertex_squared + 2 * beyond + squared  # ||v_f - x||^2
+        if not 0 < gain < length:  # only rounding error is left
+            break
+        gamma = gain / length
+        scale *= 1 - gamma
+        shares[f] += gamma / scale
+        daxpy(vertex_scores, scores, len(shares), gamma / scale)  # in place, with little overhead
+        alignment += gamma * (vertex_alignment - alignment)
+        squared -= gamma * gain
+        if squared < refresh_below or scale < _REFRESH:
+            shares, scale = [scale * share for share in shares], 1.0
+            scores, alignment, squared = state_at(np.array(shares))
+            refresh_below = _REFRESH * squared
+        history.append(squared)
+    return scale * np.array(shares), history

@@ -1,0 +1,277 @@
+"""The fixed audit: a bound on a frozen classifier's error over a pool, from a few fresh labels."""
+
+import hashlib
+import secrets
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hcnb._bounds.bounds import risk_bounds
+from hcnb._bounds.matrix import LossMatrix
+from hcnb._checks import (
+    MAX_POINTS,
+    as_array,
+    check_same_order,
+    index_of,
+    probability,
+    refuse,
+    warn_if_shuffled,
+    whole_number,
+)
+from hcnb._files import Location, dump_document
+from hcnb._labels.strata import Stratum, max_errors
+
+FORMAT, VERSION = "hcnb-audit-plan", 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AuditPlan:
+    """`indices` are the points to label, in increasing order."""
+
+    indices: np.ndarray
+    seed: int
+    _points: int
+    _stratum_sizes: tuple[int, ...]  # of the points that were not yet labelled
+    _stratum_of: np.ndarray = field(repr=False)  # for each of `indices`
+    _confidence_digest: str
+
+    def bound(
+        self,
+        errors: ArrayLike,
+        known_errors: int | None = None,
+        delta: float = 0.05,
+        pseudo_losses: LossMatrix | ArrayLike | None = None,
+    ) -> float:
+        """At least the error on all N points, with probability 1 - delta over the plan's seed.
+
+        Parameters
+        ----------
+        errors : booleans
+            For each of `indices`, in that order, whether the classifier is wrong there. A pandas
+            Series whose index is `indices` may be in any order.
+        known_errors : int, optional
+            Its errors on the points that were `labelled` beforehand. Left out, it is 0, with a
+            warning if there are any such points.
+        delta : float
+            The probability that the bound fails.
+        pseudo_losses : LossMatrix or array of shape (N, J), optional
+            A posterior's losses against the classifier's own predictions. The bound is then on that
+            posterior's expected risk.
+        """
+        delta, wrong = probability("delta", delta), self._checked_errors(errors)
+        known = self._checked_known(known_errors)
+        pseudo_risk = 0.0
+        if pseudo_losses is not None:
+            delta /= 2
+            if np.shape(pseudo_losses)[:1] != (self._points,):
+                raise ValueError(
+                    f"pseudo_losses has shape {np.shape(pseudo_losses)}: "
+                    f"it must have one row for each of the {self._points} points"
+                )
+            pseudo_risk = risk_bounds(pseudo_losses, m=1, delta=delta).direct
+        unknown = max_errors(self._strata(wrong), delta)
+        return min(1.0, pseudo_risk + (known + unknown) / self._points)
+
+    def _strata(self, wrong: np.ndarray) -> list[Stratum]:
+        found = [wrong[self._stratum_of == place] for place in range(len(self._stratum_sizes))]
+        pairs = zip(self._stratum_sizes, found, strict=True)
+        return [Stratum(size, len(part), int(part.sum())) for size, part in pairs]
+
+    def _checked_known(self, known_errors: Any) -> int:
+        labelled = self._points - sum(self._stratum_sizes)
+        if known_errors is None:
+            if labelled:
+                warnings.warn(
+                    f"known_errors was not given, so this bound holds only if all {labelled:,} "
+                    "labelled points are classified correctly",
+                    stacklevel=3,
+                )
+            return 0
+        if getattr(known_errors, "ndim", None) == 0:  # a sum of a tensor or an array
+            known_errors = known_errors.item()
+        known = whole_number("known_errors", known_errors, minimum=0)
+        if known > labelled:
+            raise refuse("known_errors", known, f"at most {labelled}, the number `labelled`")
+        return known
+
+    def _checked_errors(self, errors: ArrayLike) -> np.ndarray:
+        wrong, count = as_array("errors", errors), len(self.indices)
+        allowed = f"errors must be {count} booleans, one for each of the plan's indices"
+        if wrong.shape not in ((count,), (count, 1)):
+            raise ValueError(f"errors has shape {wrong.shape}: {allowed}")
+        if not (valid := (wrong == 0) | (wrong == 1)).all():
+            raise ValueError(f"errors contains {wrong[~valid].tolist()[0]!r}: {allowed}")
+        return wrong.ravel().astype(bool)[self._order_of(index_of(errors))]
+
+    def _order_of(self, index: Any) -> np.ndarray | slice:
+        """Where each of `indices` is among values with this pandas index, or with none."""
+        if index is None:
+            return slice(None)
+        if index.is_unique and (places := index.get_indexer(self.indices)).min() >= 0:
+            return places
+        if not np.array_equal(index, np.arange(len(index))):
+            warnings.warn(
+                "errors has an index that is not the plan's indices, so it is read by position: "
+                "pass errors.to_numpy() if it is in the plan's order",
+                stacklevel=4,
+            )
+        return slice(None)
+
+    def to_json(self, path: Location | None = None) -> str:
+        """The plan as text for `hcnb.load`. A `path` that holds anything else is not replaced."""
+        content = {
+            "seed": self.seed,
+            "points": self._points,
+            "stratum_sizes": self._stratum_sizes,
+            "confidence_digest": self._confidence_digest,
+            "indices": self.indices.tolist(),
+            "stratum_of": self._stratum_of.tolist(),
+        }
+        return dump_document(FORMAT, VERSION, content, path, replace=False)
+
+    @classmethod
+    def _from_content(cls, content: dict[str, Any]) -> Self:
+        indices, stratum_of = (_read_only(content[name]) for name in ("indices", "stratum_of"))
+        sizes, digest = tuple(content["stratum_sizes"]), content["confidence_digest"]
+        return cls(indices, content["seed"], content["points"], sizes, stratum_of, digest)
+
+    def __repr__(self) -> str:
+        parts = zip(np.bincount(self._stratum_of), self._stratum_sizes, strict=True)
+        drawn = " and ".join(f"{labels:,} of {size:,}" for labels, size in parts)
+        return f"<audit plan for {self._points:,} points: label {drawn}; seed {self.seed}>"
+
+
+def _read_only(values: ArrayLike) -> np.ndarray:
+    """Shuffling a plan's indices in place would part them from their strata."""
+    array = np.array(values, np.int64)
+    array.flags.writeable = False
+    return array
+
+
+_MAX_LABELS = 100_000
+# By expected error: the share of the points in the doubtful stratum, and its share of the labels.
+_DESIGNS = np.array([(0.03, 0.10, 0.30), (0.15, 0.40, 0.60), (0.50, 0.70, 0.75)])
+
+
+def plan_audit(
+    confidence: ArrayLike,
+    budget: int,
+    labelled: ArrayLike | None = None,
+    seed: int | None = None,
+    *,
+    design: tuple[float, float] | str | None = None,
+) -> AuditPlan:
+    """Choose `budget` of N points to label, for an exact bound on a frozen classifier's error.
+
+    Parameters
+    ----------
+    confidence : array of shape (N,)
+        Higher where the classifier is more likely right. The bound holds for any such ranking, and
+        a good one tightens it.
+    budget : int
+        The number of fresh labels.
+    labelled : indices or a mask, optional
+        Points that are left out, because their errors are known and counted exactly.
+    seed : int, optional
+        Fresh unless given. A classifier that was changed after an audit needs a new one.
+    design : "uniform" or (float, float), optional
+        Two shares: of the points, the least confident, that form a stratum, and of the labels that
+        it gets. The default is (0.1, 0.3). If the confidences lie in [0, 1] they are read as
+        probabilities, and it widens to (0.7, 0.75) as their mean falls to a half.
+
+    Returns
+    -------
+    AuditPlan
+        Have its `.indices` labelled, then call its `.bound`.
+
+    Examples
+    --------
+    >>> plan = plan_audit(np.arange(1000), budget=100, seed=0)
+    >>> plan
+    <audit plan for 1,000 points: label 30 of 100 and 70 of 900; seed 0>
+    >>> plan.bound(errors=np.zeros(100, bool))
+    0.036
+    """
+    budget = whole_number("budget", budget, maximum=_MAX_LABELS)
+    seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
+    scores = _checked_confidence(confidence)
+    check_same_order(confidence=confidence, labelled=labelled)
+    warn_if_shuffled("confidence", confidence)
+    pool = np.flatnonzero(~_labelled_mask(labelled, len(scores)))
+    if budget > len(pool):
+        raise refuse("budget", budget, f"at most {len(pool)}, the number of unlabelled points")
+    shares = _shares(design, scores[pool])
+    # The spawn key keeps these draws apart from a user's own default_rng(seed).
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=tuple(b"audit")))
+    strata = [(pool, budget)]
+    if shares and 1 < budget < len(pool) and scores[pool].min() < scores[pool].max():
+        strata = _two_strata(pool, scores[pool], budget, shares)
+    indices = np.concatenate([rng.choice(points, size, replace=False) for points, size in strata])
+    stratum_of = np.repeat(np.arange(len(strata)), [size for _, size in strata])
+    order, sizes = np.argsort(indices), tuple(len(points) for points, _ in strata)
+    digest = hashlib.sha256(scores.data).hexdigest()
+    return AuditPlan(
+        _read_only(indices[order]), seed, len(scores), sizes, _read_only(stratum_of[order]), digest
+    )
+
+
+def _shares(design: Any, scores: np.ndarray) -> list[float]:
+    """The doubtful stratum's shares of the points and of the labels; none for a uniform sample."""
+    if design is None:
+        are_probabilities = scores.min() >= 0 and scores.max() <= 1
+        expected_error = 1 - scores.mean() if are_probabilities else 0.0
+        return [np.interp(expected_error, _DESIGNS[:, 0], column) for column in _DESIGNS.T[1:]]
+    if isinstance(design, str) and design == "uniform":
+        return []
+    if isinstance(design, tuple | list) and len(design) == 2:
+        return [probability("design", share) for share in design]
+    raise refuse("design", design, "None, 'uniform' or (share of the points, share of the labels)")
+
+
+def _two_strata(
+    pool: np.ndarray, scores: np.ndarray, budget: int, shares: list[float]
+) -> list[tuple[np.ndarray, int]]:
+    size = int(np.clip(round(shares[0] * len(pool)), 1, len(pool) - 1))
+    lowest, highest = max(1, budget - (len(pool) - size)), min(size, budget - 1)
+    labels = int(np.clip(round(shares[1] * budget), lowest, highest))
+    # Ties at the cut go by index, so that the split is the same on every machine.
+    cut = np.partition(scores, size - 1)[size - 1]
+    doubtful = scores < cut
+    doubtful[np.flatnonzero(scores == cut)[: size - doubtful.sum()]] = True
+    return [(pool[doubtful], labels), (pool[~doubtful], budget - labels)]
+
+
+def _checked_confidence(confidence: Any) -> np.ndarray:
+    allowed = f"confidence must be one number for each point, for 1 to {MAX_POINTS:,} points"
+    shape = getattr(confidence, "shape", None)
+    if shape is None:
+        shape = (len(confidence),) if hasattr(confidence, "__len__") else ()
+    if not (shape and 1 <= shape[0] <= MAX_POINTS and tuple(shape[1:]) in ((), (1,))):
+        raise ValueError(f"confidence has shape {tuple(shape)}: {allowed}")
+    values = as_array("confidence", confidence)
+    try:
+        scores = np.ascontiguousarray(values, float).reshape(shape[0])
+    except (TypeError, ValueError):
+        raise ValueError(f"confidence holds something else than numbers: {allowed}") from None
+    if np.isnan(scores).any():
+        raise ValueError(f"confidence is NaN at point {np.isnan(scores).argmax()}: {allowed}")
+    return scores
+
+
+def _labelled_mask(labelled: ArrayLike | None, points: int) -> np.ndarray:
+    given, mask = as_array("labelled", [] if labelled is None else labelled), np.zeros(points, bool)
+    allowed = f"labelled must be distinct indices from 0 to {points - 1}, or {points} booleans"
+    if given.dtype == bool and given.shape == (points,):
+        warn_if_shuffled("labelled", labelled)
+        return given
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise ValueError(f"labelled has shape {given.shape} and type {given.dtype}: {allowed}")
+    if (outside := (given < 0) | (given >= points)).any():
+        raise ValueError(f"labelled contains {given[outside][0]}: {allowed}")
+    mask[given.astype(np.intp)] = True
+    if mask.sum() < len(given):
+        raise ValueError(f"labelled repeats an index: {allowed}")
+    return mask

@@ -1,1 +1,0 @@
-"""Private. From a loss matrix to its bounds, in NumPy and SciPy."""

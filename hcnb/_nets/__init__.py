@@ -1,1 +1,0 @@
-"""Private. From a PyTorch model to its loss matrix."""

@@ -1,0 +1,1 @@
+"""Private. From a trained PyTorch model to its posterior and its loss matrix."""

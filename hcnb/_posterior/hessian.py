@@ -1,0 +1,196 @@
+"""The diagonal curvature of the mean cross-entropy, and the per-point gradients that it needs."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from hcnb._posterior.model_checks import check_module
+from hcnb._posterior.noise import Stream, generator
+from hcnb._posterior.points import Points, logits, not_a_number, read_points
+from hcnb._posterior.reading import Data
+from hcnb._posterior.replica import Replica, trainable
+from hcnb._posterior.runtime import isolated
+from hcnb._progress import progress
+
+MAX_EXACT_CLASSES = 16
+
+
+def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
+    """The Gauss-Newton diagonal of the mean cross-entropy, in eval mode.
+
+    For ReLU networks it equals the Hessian's diagonal. With smooth activations, weight or layer
+    norm, or a weight used twice, the two differ. Above 16 classes it is an unbiased estimate, from
+    one label for each point, drawn from the model with a fixed seed.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A trained classifier that returns raw logits. It is not changed.
+    data : (inputs, labels), Dataset or DataLoader
+
+    Returns
+    -------
+    dict of str to Tensor
+        By parameter name, in the parameter's shape. Frozen weights are left out.
+
+    Examples
+    --------
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.zeros_(model.weight)
+    >>> diagonal_hessian(model, ([[1.0], [2.0]], [0, 1]))
+    {'weight': tensor([[0.6250]])}
+    """
+    check_module(model)
+    with isolated():
+        return hessian_on(model, read_points(model, data))
+
+
+@torch.enable_grad()
+def hessian_on(
+    model: nn.Module, points: Points, rows: np.ndarray | None = None
+) -> dict[str, Tensor]:
+    """The same, with the data already read."""
+    replica = Replica(model)
+    totals = {name: torch.zeros_like(w) for name, w in trainable(replica.model()).items()}
+    rng, count = generator(0, Stream.HESSIAN), len(points if rows is None else rows)
+    with progress("Hessian", total=count, unit="point") as bar:
+        for inputs, _ in points.batches(replica, rows):
+            _add_batch(replica, inputs, totals, rng, points.budget.gradient_batch)
+            bar.update(len(inputs))
+    return {name: total.div_(count) for name, total in totals.items()}
+
+
+def _add_batch(
+    replica: Replica,
+    inputs: Tensor,
+    totals: dict[str, Tensor],
+    rng: np.random.Generator,
+    budget: int,
+) -> None:
+    outputs, layers = _traced_forward(replica.model(), inputs)
+    shortcut = {name for names, _, _ in layers for name in names.values()}
+    others = [name for name in totals if name not in shortcut]
+    probes = [probe for _, _, probe in layers]
+    for factor in _curvature_factors(outputs.detach(), rng):
+        # A dense layer's gradient on one point is an outer product, and so is its square.
+        gradients = (
+            torch.autograd.grad(outputs, probes, factor, retain_graph=True) if probes else ()
+        )
+        for (names, squared_inputs, _), gradient in zip(layers, gradients, strict=True):
+            for kind, name in names.items():
+                squared = gradient.square()
+                totals[name] += squared.T @ squared_inputs if kind == "weight" else squared.sum(0)
+        stacks = per_point_gradients(replica, others, inputs, factor, budget) if others else ()
+        for gradients in stacks:
+            for name, gradient in gradients.items():
+                totals[name] += gradient.square().sum(dim=0)
+
+
+def _curvature_factors(outputs: Tensor, rng: np.random.Generator) -> Iterator[Tensor]:
+    """Vectors whose outer products sum to the loss's Hessian in the logits, for each point."""
+    classes = outputs.shape[1]
+    p = outputs.softmax(dim=1)
+    if p.isnan().any():
+        raise not_a_number("the training data")
+    if classes == 1:
+        yield (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
+    elif classes <= MAX_EXACT_CLASSES:
+        for c, one_hot in enumerate(torch.eye(classes, dtype=p.dtype, device=p.device)):
+            yield p[:, c, None].sqrt() * (one_hot - p)
+    else:
+        uniform = torch.from_numpy(rng.random((len(p), 1))).to(p)
+        drawn = (p.cumsum(dim=1) < uniform).sum(dim=1).clamp(max=classes - 1)
+        yield nn.functional.one_hot(drawn, classes) - p
+
+
+def _traced_forward(
+    model: nn.Module, inputs: Tensor
+) -> tuple[Tensor, list[tuple[dict[str, str], Tensor, Tensor]]]:
+    """The logits, and the dense layers whose weights act once on each point.
+
+    For each layer: its parameters' names, its squared inputs, and a zero added to its output.
+    """
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+
+    def record(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not arguments or output.is_nested or output.shape[:-1] != (len(inputs),):
+            return output
+        probe = torch.zeros_like(output, requires_grad=True)
+        calls.append((layer, arguments[0].detach().square(), probe))
+        return output + probe
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                hooks.enter_context(layer.register_forward_hook(record, prepend=True))
+        outputs = logits(model, inputs.clone())
+
+    uses = _count_uses(outputs)
+    name_of = {id(w): name for name, w in trainable(model).items() if uses[id(w)] == 1}
+    layers = []
+    for layer, squared_inputs, probe in calls:
+        weights = {kind: id(getattr(layer, kind)) for kind in ("weight", "bias")}
+        names = {kind: name_of[key] for kind, key in weights.items() if key in name_of}
+        if names and uses[id(probe)]:
+            layers.append((names, squared_inputs, probe))
+    return outputs, layers
+
+
+def _count_uses(outputs: Tensor) -> Counter[int]:
+    """How many operations read each leaf tensor, by its id."""
+    uses: Counter[int] = Counter()
+    pending: list[Any] = [outputs.grad_fn] if outputs.grad_fn else []
+    seen = set(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if hasattr(node, "variable"):
+                uses[id(node.variable)] += 1
+            elif node is not None and node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return uses
+
+
+def per_point_gradients(
+    replica: Replica, names: Sequence[str], inputs: Tensor, directions: Tensor, budget: int
+) -> Iterator[dict[str, Tensor]]:
+    """Gradients of `directions[n] . logits[n]` in the named weights, in `budget` bytes."""
+
+    @torch.no_grad()
+    def together(points: Tensor, directions: Tensor) -> dict[str, Tensor]:
+        model = replica.model()
+
+        def projected(weights: dict[str, Tensor], point: Tensor, direction: Tensor) -> Tensor:
+            outputs = logits(lambda x: functional_call(model, weights, (x,)), point[None].clone())
+            return (outputs * direction).sum()
+
+        weights = {name: w.detach() for name, w in trainable(model).items() if name in names}
+        return vmap(grad(projected), in_dims=(None, 0, 0))(weights, points, directions)
+
+    @torch.enable_grad()
+    def alone(point: Tensor, direction: Tensor) -> list[Tensor]:
+        model = replica.model()
+        weights = [weight for name, weight in trainable(model).items() if name in names]
+        score = (logits(model, point[None].clone()) * direction).sum()
+        if not score.requires_grad:
+            return [torch.zeros_like(weight) for weight in weights]
+        return [g.to_dense() for g in torch.autograd.grad(score, weights, materialize_grads=True)]
+
+    count = sum(w.numel() for name, w in trainable(replica.template).items() if name in names)
+    chunk = max(1, budget // max(1, count * replica.dtype.itemsize))
+    for pair in zip(inputs.split(chunk), directions.split(chunk), strict=True):
+        try:
+            with warnings.catch_warnings():  # vmap loops over what it cannot batch, and says so
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                gradients = together(*pair)
+        except RuntimeError:  # vmap refuses recurrent layers, TorchScript, and branches on a value
+            stacks = map(torch.stack, zip(*map(alone, *pair), strict=True))
+            gradients = dict(zip(names, stacks, strict=True))
+        yield gradients

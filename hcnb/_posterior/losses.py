@@ -1,0 +1,164 @@
+"""The 0-1 loss of every point on every posterior draw: plain, or screened and spot-checked."""
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from hcnb._bounds.certificate import no_effect_note
+from hcnb._bounds.matrix import LossMatrix
+from hcnb._checks import one_of, whole_number
+from hcnb._files import Arrays, Snapshot
+from hcnb._posterior.linearised import block_draws, plan_linearisation, predicted_margins
+from hcnb._posterior.noise import Stream, generator
+from hcnb._posterior.points import read_points
+from hcnb._posterior.posterior import Posterior
+from hcnb._posterior.reading import Data
+from hcnb._posterior.runtime import isolated
+from hcnb._posterior.sampler import Margins, PosteriorSampler
+from hcnb._posterior.screen import find_band
+from hcnb._progress import progress
+
+SPOT_CHECK_SIZE = 16
+
+
+def loss_matrix(
+    posterior: Posterior, data: Data, draws: int = 7000, seed: int = 0, method: str = "screened"
+) -> LossMatrix:
+    """The 0-1 loss of each of N points on each of J posterior draws. A tie counts as an error.
+
+    Parameters
+    ----------
+    posterior : Posterior
+        From `fit_posterior`.
+    data : (inputs, labels), Dataset or DataLoader
+    draws, seed : int
+        Column j is the loss of `posterior.draw(j, seed)`, for j below J = `draws`.
+    method : "screened" or "plain"
+        "plain" evaluates every entry. "screened" evaluates the points near the decision boundary;
+        where weights are shared, as in convolutions, only on the draws that a linear model cannot
+        call. It spot-checks 16 fresh random points on each draw, so that `risk_bounds` can allow
+        for anything it missed.
+
+    Returns
+    -------
+    LossMatrix
+        Give it to `risk_bounds` as it is: `np.asarray` drops the spot checks.
+
+    Examples
+    --------
+    >>> import hcnb, torch
+    >>> data = torch.eye(4), [0, 1, 2, 0]
+    >>> loss_matrix(hcnb.fit_posterior(torch.nn.Linear(4, 3), data), data, draws=10).shape
+    (4, 10)
+    """
+    return resumable_loss_matrix(posterior, data, draws, seed, method, Snapshot())
+
+
+def resumable_loss_matrix(
+    posterior: Posterior, data: Data, draws: int, seed: int, method: str, snapshot: Snapshot
+) -> LossMatrix:
+    """`snapshot` holds the screen and the first draws; it may hold more or fewer than `draws`."""
+    if not isinstance(posterior, Posterior):
+        raise ValueError(
+            f"posterior is a {type(posterior).__name__}: it must come from hcnb.fit_posterior"
+        )
+    draws, seed = whole_number("draws", draws), whole_number("seed", seed, minimum=0)
+    method = one_of("method", method, ("screened", "plain"))
+    state = snapshot.load()
+    if state and len(state["misses"]) >= draws:
+        return _matrix(state, draws)
+    with (
+        isolated(),
+        PosteriorSampler(posterior, read_points(posterior._model, data), seed) as sampler,
+    ):
+        warn_of_weights_without_effect(sampler)
+        return complete(sampler, state or screen(sampler, method), draws, snapshot)
+
+
+def warn_of_weights_without_effect(sampler: PosteriorSampler) -> list[str]:
+    if names := sampler.weights_without_effect():
+        warnings.warn(no_effect_note(names), stacklevel=4)
+    return names
+
+
+def complete(
+    sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snapshot
+) -> LossMatrix:
+    return _matrix(_extend(sampler, state, draws, snapshot), draws)
+
+
+def _matrix(state: Arrays, draws: int) -> LossMatrix:
+    columns, misses = state["columns"][:draws], state["misses"][:draws]
+    return LossMatrix._from_columns(
+        state["wrong"], state["band"], columns, int(state["audit_size"]), misses
+    )
+
+
+def screen(sampler: PosteriorSampler, method: str) -> Arrays:
+    """All that is fixed before the first draw. `wrong` is the centre's loss, if screened."""
+    points = len(sampler.points)
+    band, wrong, plan = np.arange(points), np.zeros(points, bool), {}
+    if method == "screened":
+        margins = sampler.centre_margins()
+        band, wrong = (
+            find_band(sampler, margins) if points > SPOT_CHECK_SIZE else band,
+            margins <= 0,
+        )
+        if 0 < len(band) < points:
+            plan = plan_linearisation(sampler, band, margins[band])
+    return plan | {
+        "wrong": wrong,
+        "band": band,
+        "audit_size": np.array(SPOT_CHECK_SIZE if len(band) < points else 0),
+        "columns": np.empty((0, (len(band) + 7) // 8), np.uint8),
+        "misses": np.empty(0, np.int64),
+    }
+
+
+def _extend(sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snapshot) -> Arrays:
+    done = len(state["misses"])
+    columns = np.pad(state["columns"], ((0, draws - done), (0, 0)))
+    misses = np.pad(state["misses"], (0, draws - done))
+    results = _columns(sampler, state, range(done, draws))
+    bar = progress("Loss matrix", results, initial=done, total=draws, unit="draw")
+    for draw, result in enumerate(bar, start=done):
+        columns[draw], misses[draw] = result
+        if snapshot.is_due() or draw + 1 == draws:
+            state = state | {"columns": columns[: draw + 1], "misses": misses[: draw + 1]}
+            snapshot.save(state)
+    return state
+
+
+def _columns(
+    sampler: PosteriorSampler, state: Arrays, draws: range
+) -> Iterator[tuple[np.ndarray, int]]:
+    """For each draw, the band's packed losses and the spot check's misses."""
+    band, check_size = state["band"], int(state["audit_size"])
+    # A point's place in the band, or just past it: first the always right, then the always wrong.
+    place = len(band) + state["wrong"].astype(np.int64)
+    place[band] = np.arange(len(band))
+
+    def column(
+        first: int, predicted: np.ndarray | None, draw: int, margins_of: Margins
+    ) -> tuple[np.ndarray, int]:
+        losses, unsure = np.ones(len(band), bool), np.ones(len(band), bool)
+        if predicted is not None:
+            guess = predicted[draw - first]
+            losses, unsure = guess <= 0, ~(np.abs(guess) > state["thresholds"])  # NaN is unsure
+        # Only here can the true loss exceed the stored one: the unsure are run, and 1 is the most.
+        assumed_right = np.append(~(losses | unsure), [True, False])
+        checked = generator(sampler.seed, Stream.SPOT_CHECK, draw).integers(
+            len(place), size=check_size
+        )
+        rows = np.concatenate([band[unsure], checked[assumed_right[place[checked]]]])
+        losses[unsure], missed = np.split(margins_of(rows) <= 0, [np.count_nonzero(unsure)])
+        return np.packbits(losses), int(missed.sum())
+
+    size = block_draws(sampler, band) if "thresholds" in state else len(draws)
+    for start in range(0, len(draws), size):
+        block, predicted = draws[start : start + size], None
+        if "thresholds" in state:
+            predicted = predicted_margins(sampler, band, state["class_pairs"], Stream.DRAW, block)
+        yield from sampler.map(Stream.DRAW, block, partial(column, block.start, predicted))

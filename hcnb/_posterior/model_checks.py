@@ -1,0 +1,135 @@
+"""Refuse a model whose copies would not be independent classifiers of single points."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hcnb._posterior.memory import Observer
+from hcnb._posterior.replica import (
+    Replica,
+    cast,
+    computed_tensors,
+    copy_model,
+    placement,
+    train_mode_copy,
+    trainable,
+)
+
+Logits = Callable[[Any, Tensor], Tensor]  # of a model on some inputs
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}: model must be a torch.nn.Module")
+
+
+@torch.no_grad()
+def check_copies(model: nn.Module, logits: Logits, probe: Tensor) -> None:
+    """Its copies must run on their own weights, and keep what they derive to themselves."""
+    if any(weight.is_mps for weight in model.parameters()):
+        warnings.warn("the model is on an MPS device, so its copies run on the CPU", stacklevel=4)
+    tracer = _trace_a_copy(model, logits, probe)
+    if tracer.derived:
+        gc.collect()  # a copy with a reference cycle is still there
+    for name in tracer.derived.values():
+        raise ValueError(
+            f"model keeps a tensor computed from {name} outside itself, as in a global, a class "
+            "attribute or an lru_cache, so draws would share it: keep it on the module"
+        )
+    as_given = cast(copy_model(model), placement(model)[1])
+    as_given.eval()
+    expected = logits(as_given, probe.clone())
+    del as_given  # the memory budget holds one copy
+    if not _are_close(expected, logits(Replica(model), probe.clone())):
+        check_points_are_independent(Replica(model), logits, probe)
+        raise ValueError(
+            "model gives other logits after train() and eval(), which each draw goes through to "
+            "renew what the model derives from its weights: call both on it first, if it is stale"
+        )
+
+
+@torch.no_grad()
+def check_points_are_independent(replica: Replica, logits: Logits, probe: Tensor) -> None:
+    """Run one copy again, on fewer of the points and in the opposite order."""
+    model, count = replica.model(), max(2, len(probe) // 2)
+    first = logits(model, probe.clone())[:count]
+    if not _are_close(first, logits(model, probe[:count].flip(0)).flip(0)):
+        raise ValueError(
+            "model is random in eval mode, or mixes the points of a batch (as batch norm does "
+            "without running statistics): a point's logits must depend on that point alone"
+        )
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    """Up to rounding. The scale is that of the top logits, which no mask or offset inflates."""
+    tops = first.amax(dim=1).nan_to_num(0, 0, 0)
+    spread = (tops - tops.median()).abs().quantile(0.5, interpolation="lower")
+    tolerance = 1e-3 * float(spread) + 1e-5 * (1 + float(tops.abs().median()))
+    return torch.allclose(first, second, rtol=1e-5, atol=tolerance, equal_nan=True)
+
+
+def _trace_a_copy(model: nn.Module, logits: Logits, probe: Tensor) -> "_Tracer":
+    tracer, memo, inputs = _Tracer(), dict[int, Any](), probe.clone()
+    for name, tensor in *model.named_parameters(), *model.named_buffers():
+        tracer.forbid(
+            tensor,
+            f"model reaches {name} through a lambda, a closure or a global, so a copy of it "
+            "would skip the noise: use a method or a submodule",
+        )
+    twin = train_mode_copy(model, placement(model)[1], memo)
+    for name, tensor in computed_tensors(model):
+        tracer.forbid(
+            memo[id(tensor)],
+            f"model reuses {name}, which it computed earlier from its weights, so noise on them "
+            "would not reach it: clear it, or compute it in forward()",
+        )
+    tracer.run(twin, logits, inputs)
+    return tracer
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+
+
+class _Tracer(Observer):
+    """Follows each tensor's memory, which its views share, through the operations of a model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.derived: Any = WeakIdKeyDictionary()  # from weights alone: the name of one of them
+        self._weights: Any = WeakIdKeyDictionary()
+        self._from_inputs: Any = WeakIdKeyDictionary()
+        self._forbidden: Any = WeakIdKeyDictionary()
+
+    def forbid(self, tensor: Tensor, message: str) -> None:
+        self._forbidden.update(dict.fromkeys(_storages(tensor), message))
+
+    def run(self, model: nn.Module, logits: Logits, inputs: Tensor) -> None:
+        for name, weight in trainable(model).items():
+            self._weights.update(dict.fromkeys(_storages(weight), name))
+        self._from_inputs.update(dict.fromkeys(_storages(inputs)))
+        with self:
+            model.eval()
+            logits(model, inputs)
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        read = _storages((args, kwargs))
+        for storage in read:
+            if storage in self._forbidden:
+                raise ValueError(self._forbidden[storage])
+        result = func(*args, **(kwargs or {}))
+        names = [self._weights.get(storage) or self.derived.get(storage) for storage in read]
+        for written in _storages(result):
+            if any(storage in self._from_inputs for storage in read):
+                self._from_inputs[written] = None
+                self.derived.pop(written, None)
+            elif any(names) and written not in self._weights:
+                self.derived[written] = next(filter(None, names))
+        return result

@@ -1,0 +1,113 @@
+"""The Gaussian posterior of equation (24)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hcnb._checks import non_negative, whole_number
+from hcnb._posterior.hessian import diagonal_hessian
+from hcnb._posterior.noise import LANES, Stream
+from hcnb._posterior.reading import Data
+from hcnb._posterior.replica import Replica, copy_model, placement, train_mode_copy, trainable
+from hcnb._posterior.runtime import isolated
+
+_STEPS_PER_STD = 32  # rounding to so fine a grid changes a variance by under 1 in 10,000
+_MASK = -1e9  # a weight this low masks a class, whatever its noise
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """Independent Gaussians about a copy of a model's weights; `std` is by parameter name."""
+
+    _model: nn.Module = field(repr=False)
+    std: dict[str, Tensor] = field(repr=False)
+    sigma: float
+    # Weights that may have no effect at all.
+    _without_curvature: tuple[str, ...] = field(default=(), repr=False)
+
+    def draw(self, index: int, seed: int = 0) -> nn.Module:
+        """A new copy of the model, in eval mode, with the weights of one draw.
+
+        Parameters
+        ----------
+        index, seed : int
+            It is the draw behind column `index` of `loss_matrix` with that `seed`.
+
+        Examples
+        --------
+        >>> posterior = fit_posterior(nn.Linear(2, 3), (torch.eye(2), [0, 1]), sigma=0.1)
+        >>> torch.equal(posterior.draw(0).weight, posterior.draw(1).weight)
+        False
+        """
+        index, seed = whole_number("index", index, 0), whole_number("seed", seed, 0)
+        with isolated():
+            dtype, mean, std = self._flat_moments()
+            replica = Replica(self._model, dtype)
+            replica.draw(mean, std, seed, Stream.DRAW, index)
+            return replica.model()
+
+    def _flat_moments(self) -> tuple[torch.dtype, np.ndarray, np.ndarray]:
+        """The precision of the draws, and their mean and widths as `perturb` takes them."""
+        dtype = precision_for(self._model, self.std)
+        mean = flatten([*trainable(train_mode_copy(self._model, dtype)).values()], dtype)
+        std = flatten([self.std[name] for name in trainable(self._model)], dtype)
+        return dtype, mean, std[: 2 * LANES].copy() if (std == std[:1]).all() else std
+
+
+def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterior:
+    """Equation (24): weight j gets the variance 1 / max(H_jj, 1 / sigma^2).
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A trained classifier that returns raw logits. It is not changed.
+    data : (inputs, labels), Dataset or DataLoader
+        The training points, on which H is `diagonal_hessian(model, data)`.
+    sigma : float
+        The largest standard deviation of a weight. Frozen weights are not perturbed.
+
+    Returns
+    -------
+    Posterior
+        With `.std`, `.sigma` and `.draw(index, seed)`. It keeps its own copy of the model.
+
+    Examples
+    --------
+    >>> fit_posterior(nn.Linear(1, 2), ([[1.0], [2.0]], [0, 1]), sigma=0.5).std["bias"]
+    tensor([0.5000, 0.5000])
+    """
+    sigma = non_negative("sigma", sigma)
+    hessian = diagonal_hessian(model, data)
+    with isolated():
+        return posterior_from_hessian(copy_model(model), hessian, sigma)
+
+
+def posterior_from_hessian(model: nn.Module, hessian: dict[str, Tensor], sigma: float) -> Posterior:
+    """`model` must not change while the posterior is in use."""
+    std = {name: diagonal.rsqrt().clamp_(max=sigma) for name, diagonal in hessian.items()}
+    flat = tuple(name for name, diagonal in hessian.items() if not diagonal.any())
+    return Posterior(model, std, sigma, flat)
+
+
+def precision_for(model: nn.Module, std: Mapping[str, Tensor]) -> torch.dtype:
+    """The model's own precision, or float64 where rounding would swallow some weight's noise."""
+    for dtype in dict.fromkeys((placement(model)[1], torch.float64)):
+        weights = trainable(model).items()
+        coarse = [name for name, weight in weights if _is_too_coarse(weight, std[name], dtype)]
+        if not coarse:
+            return dtype
+    raise ValueError(f"the noise on {coarse[0]} is below the rounding of float64: raise sigma")
+
+
+def _is_too_coarse(weight: Tensor, std: Tensor, dtype: torch.dtype) -> bool:
+    weight = weight.detach().to(std.device)
+    spacing = weight.abs().to(std.dtype).mul_(torch.finfo(dtype).eps * _STEPS_PER_STD)
+    return bool(((spacing > std) & (std > 0) & (weight > _MASK)).any())
+
+
+def flatten(tensors: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:
+    parts = [tensor.detach().flatten().cpu().to(dtype) for tensor in tensors]
+    return torch.cat([torch.empty(0, dtype=dtype, device="cpu"), *parts]).numpy()

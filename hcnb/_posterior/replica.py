@@ -1,0 +1,174 @@
+"""Copies of a user's model, which is itself never run.
+
+The model with some weights means a fresh copy that is given them in train mode and then put in
+eval mode, as at the end of training. So whatever `eval()` or a forward pass derives from the
+weights (a merged adapter, a cached bias, a renormalised layer) is derived from those weights.
+"""
+
+import copy
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from hcnb._posterior.noise import Stream, lane_states, perturb
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights that the posterior perturbs. A tied weight appears once."""
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where and how its copies run. Half precision cannot resolve noise, nor MPS take threads."""
+    weights = list(model.parameters())
+    on_cpu = not weights or weights[0].is_mps
+    is_double = any(weight.dtype == torch.float64 for weight in weights)
+    return (
+        torch.device("cpu") if on_cpu else weights[0].device,
+        torch.float64 if is_double else torch.float32,
+    )
+
+
+def computed_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that it keeps with their graph, as the older weight norm does, by attribute name."""
+    for prefix, module in model.named_modules():
+        for name, attribute in (vars(module) | dict(module.named_buffers(recurse=False))).items():
+            for value in tree_leaves(attribute):
+                if isinstance(value, Tensor) and not value.is_leaf:
+                    yield f"{prefix}.{name}".lstrip("."), value
+
+
+def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy with no gradients, in the same mode. `memo` is filled as by `deepcopy`."""
+    memo = {} if memo is None else memo
+    # deepcopy refuses a tensor that has a graph.
+    memo |= {id(value): value.detach().clone() for _, value in computed_tensors(model)}
+    with torch.no_grad():
+        twin = copy.deepcopy(model, memo)
+    _restore_requires_grad(twin, model)  # TorchScript's copy loses it
+    twin.zero_grad()
+    return twin
+
+
+def cast(twin: nn.Module, dtype: torch.dtype) -> nn.Module:
+    if any(weight.is_mps for weight in twin.parameters()):
+        twin.cpu()
+    return twin.double() if dtype == torch.float64 else twin.float()
+
+
+def train_mode_copy(
+    model: nn.Module, dtype: torch.dtype, memo: dict[int, Any] | None = None
+) -> nn.Module:
+    """A copy that is ready to be given weights: `train()` undoes what `eval()` derived."""
+    twin = cast(copy_model(model, memo), dtype)
+    twin.train()
+    _restore_requires_grad(twin, model)
+    return twin
+
+
+def _restore_requires_grad(twin: nn.Module, model: nn.Module) -> None:
+    for weight, original in zip(twin.parameters(), model.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)
+
+
+class Replica:
+    """Acts as a fresh copy of `template` at each use, with its own weights or with a draw's.
+
+    Copying is slow, so with `reuse` one copy serves for as long as it shows no change of state, and
+    each draw overwrites its weights. `PosteriorSampler` verifies that this gives the same logits.
+    """
+
+    def __init__(
+        self, template: nn.Module, dtype: torch.dtype | None = None, reuse: bool = True
+    ) -> None:
+        self.template, self.reuse = template, reuse
+        self.device, own_dtype = placement(template)
+        self.dtype = dtype or own_dtype
+        self._draw: tuple[np.ndarray, np.ndarray, int, Stream, int] | None = None
+        self._copy: _Copy | None = None
+        self._is_written = False
+
+    def draw(
+        self, mean: np.ndarray, std: np.ndarray, seed: int, stream: Stream, index: int
+    ) -> None:
+        """From now on the trainable weights, flattened, are this draw's."""
+        self._draw, self._is_written = (mean, std, seed, stream, index), False
+
+    def release(self) -> None:
+        """Free the copy's memory until the next use."""
+        self._copy = None
+
+    def __call__(self, inputs: Tensor) -> object:
+        return self.model()(inputs)
+
+    def model(self) -> nn.Module:
+        """A copy in eval mode, for one forward pass."""
+        if self._copy is not None and self.reuse and self._copy.is_unchanged():
+            if not self._is_written:
+                self._write(self._copy)
+            return self._copy.model
+        self.release()
+        fresh = _Copy(train_mode_copy(self.template, self.dtype), self.device, self.dtype)
+        self._write(fresh)
+        fresh.model.eval()
+        _restore_requires_grad(fresh.model, self.template)
+        for layer in fresh.model.modules():
+            if isinstance(layer, nn.RNNBase) and type(layer) in (nn.RNN, nn.LSTM, nn.GRU):
+                layer.training, layer.dropout = True, 0.0  # the same function; cuDNN can derive it
+        fresh.remember_state()
+        self._copy = fresh
+        return fresh.model
+
+    def _write(self, target: "_Copy") -> None:
+        if self._draw is not None:
+            mean, std, seed, stream, index = self._draw
+            host, live = target.flat_weights()
+            perturb(lane_states(seed, stream, index), mean, std, host.numpy())
+            if live is not host:
+                live.copy_(host)
+        self._is_written = True
+
+
+class _Copy:
+    """One copy of a model, and enough of its state to notice most changes within microseconds."""
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self._device, self._dtype = model, device, dtype
+        self._flat: tuple[Tensor, Tensor] | None = None
+
+    def flat_weights(self) -> tuple[Tensor, Tensor]:
+        """A vector on the host to fill, and the one on the device that the weights now view."""
+        if self._flat is None:
+            weights = trainable(self.model).values()
+            sizes = [weight.numel() for weight in weights]
+            host = torch.empty(sum(sizes), dtype=self._dtype, device="cpu")
+            self._flat = host, host.to(self._device)
+            for weight, view in zip(weights, self._flat[1].split(sizes), strict=False):
+                weight.data = view.view(weight.shape)
+        return self._flat
+
+    def remember_state(self) -> None:
+        attributes = [vars(module) for module in self.model.modules()]
+        values = [value for each in attributes for value in each.values()]
+        self._containers: list[Any] = [each.values() for each in attributes]
+        self._containers += [value.values() for value in values if isinstance(value, dict)]
+        self._containers += [value for value in values if isinstance(value, list | set)]
+        self._held = list(chain(*self._containers))  # so that no id is given to another object
+        self._tensors = [
+            value
+            for value in self._held
+            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+        ]
+        self._state = self._current_state()
+
+    def is_unchanged(self) -> bool:
+        return self._current_state() == self._state
+
+    def _current_state(self) -> tuple[list[int], list[tuple[int, int]]]:
+        identities = list(map(id, chain(*self._containers)))
+        return identities, [(tensor.data_ptr(), tensor._version) for tensor in self._tensors]

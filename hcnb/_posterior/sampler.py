@@ -1,0 +1,207 @@
+"""Evaluate many posterior draws, each on a thread of its own, and verify them on fresh copies.
+
+A draw meets few points, and torch's own threads share such small products poorly.
+"""
+
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hcnb._posterior.memory import model_bytes
+from hcnb._posterior.model_checks import check_points_are_independent
+from hcnb._posterior.noise import Stream, lane_states, perturb
+from hcnb._posterior.points import Points, logits
+from hcnb._posterior.posterior import Posterior, flatten
+from hcnb._posterior.replica import Replica, placement
+
+Result = TypeVar("Result")
+Margins = Callable[[np.ndarray | None], np.ndarray]
+
+_CHECK_DRAWS = range(2**32, 2**32 + 3)  # in the pilots' stream, apart from all of them
+_CHECK_POINTS = 8
+
+
+def _start_thread(threads: int, default_device: torch.device) -> None:
+    torch.set_num_threads(threads)
+    if default_device.type != "cpu":  # torch keeps this for each thread
+        torch.set_default_device(default_device)
+
+
+class PosteriorSampler:
+    """A context manager that shares out torch's threads, and gives them back on leaving."""
+
+    def __init__(self, posterior: Posterior, points: Points, seed: int) -> None:
+        self.points, self.seed, self._posterior = points, seed, posterior
+        model = posterior._model
+        dtype, self._mean, self._std = posterior._flat_moments()
+        self.centre = Replica(model, dtype)
+        self.weight_count = len(self._mean)
+
+        self._threads = torch.get_num_threads()
+        # With no gradient, a batch keeps at most about half of what it allocates.
+        each = model_bytes(model) + points.batch_size * points.point_bytes // 2
+        workers = max(1, min(self._threads, points.budget.batches // max(1, each)))
+        self._replicas = [Replica(model, dtype) for _ in range(workers)]
+        start = self._threads // workers, torch.get_default_device()
+        self._pool = ThreadPoolExecutor(workers, initializer=_start_thread, initargs=start)
+        self._probe_rows = points.probe_rows(_CHECK_POINTS)
+
+    def __enter__(self) -> Self:
+        try:
+            self._calibrate()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads)
+
+    def centre_margins(self) -> np.ndarray:
+        return self.points.margins(self.centre)
+
+    def write_noise(self, stream: Stream, draws: range, out: np.ndarray) -> None:
+        """Fill the rows of `out` with the draws' weights minus the centre's."""
+        zero = np.zeros_like(out[0])
+
+        def fill(index: int, row: np.ndarray) -> None:
+            perturb(lane_states(self.seed, stream, index), zero, self._std, row)
+
+        list(self._pool.map(fill, draws, out))
+
+    def map(
+        self, stream: Stream, draws: range, task: Callable[[int, Margins], Result]
+    ) -> Iterator[Result]:
+        """Yield `task(j, margins)` in order; `margins(rows)` evaluates draw j (None: all rows)."""
+        self.centre.release()  # the memory budget holds one copy of the frozen weights
+        idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
+        for replica in self._replicas:
+            idle.put(replica)
+
+        def run(index: int) -> Result:
+            replica = idle.get()
+            try:
+                replica.draw(self._mean, self._std, self.seed, stream, index)
+                return task(index, lambda rows: self.points.margins(replica, rows))
+            finally:
+                idle.put(replica)
+
+        for start in range(0, len(draws), 256):  # bounds the number of pending futures
+            yield from self._pool.map(run, draws[start : start + 256])
+        self._verify(self._trials())
+
+    def weights_without_effect(self) -> list[str]:
+        """Those with no curvature whose noise, however large, moves no margin."""
+        replica, std = Replica(self.centre.template, self.centre.dtype), self._posterior.std
+        self.centre.release()
+
+        def margins(shaken: Sequence[str], rows: np.ndarray | None) -> np.ndarray:
+            # The rest keep their noise: a factor of a product acts only while the other is not 0.
+            widths = flatten([std[name] + (name in shaken) for name in std], replica.dtype)
+            replica.release()
+            replica.draw(self._mean, widths, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
+            return self.points.margins(replica, rows, allow_nan=True)
+
+        def without_effect(names: list[str], rows: np.ndarray | None, usual: np.ndarray) -> list:
+            if np.array_equal(margins(names, rows), usual):
+                return names
+            halves = (names[: len(names) // 2], names[len(names) // 2 :]) if len(names) > 1 else ()
+            return [name for half in halves for name in without_effect(half, rows, usual)]
+
+        names = list(self._posterior._without_curvature) if self._std.any() else []
+        for rows in self._probe_rows, None:
+            names = names and without_effect(names, rows, margins([], rows))
+        return names
+
+    def _calibrate(self) -> None:
+        """Find the fastest way that gives exactly the logits of fresh copies."""
+        fresh = Replica(self.centre.template, self.centre.dtype, reuse=False)
+        try:
+            self._expected = self._pool.submit(self._trial, fresh, 0, 1).result()
+        except RuntimeError as error:
+            if fresh.dtype == placement(fresh.template)[1]:
+                raise
+            raise ValueError(
+                f"sigma is below the rounding of some float32 weights, and the model does not run "
+                f"in float64 ({error}): raise sigma"
+            ) from None
+        # Noise can open a path that is shut at the centre, as behind a layer of zeros.
+        fresh.draw(self._mean, self._std, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
+        check_points_are_independent(fresh, logits, self._probe())
+        fresh.release()
+        if len(self._replicas) > 1 and not self._can_run_together():
+            del self._replicas[1:]
+        for reuse, workers in (True, None), (False, None), (False, 1):
+            self._replicas = self._replicas[:workers]
+            for replica in self._replicas:
+                replica.reuse = reuse
+            found = self._trials()
+            if np.array_equal(found, np.broadcast_to(self._expected, found.shape), equal_nan=True):
+                return
+        self._verify(found)
+
+    def _can_run_together(self) -> bool:
+        """Run two draws in step, call by call, so that a global which they both write must show."""
+        barrier = threading.Barrier(2)
+
+        def keep_step(*_: object) -> None:
+            with suppress(threading.BrokenBarrierError):
+                barrier.wait(timeout=1)  # the other may be waiting for a lock that this one holds
+
+        @torch.no_grad()
+        def run(replica: Replica, index: int) -> list:
+            try:
+                replica.draw(self._mean, self._std, self.seed, Stream.PILOT, index)
+                model, probe = replica.model(), self._probe()
+                with suppress(threading.BrokenBarrierError):
+                    barrier.wait(timeout=60)
+                sys.setprofile(keep_step)
+                return logits(model, probe).tolist()
+            finally:
+                sys.setprofile(None)
+                barrier.abort()
+                replica.release()
+
+        found = [*self._pool.map(run, self._replicas, _CHECK_DRAWS[:2])]
+        return np.array_equal(found, self._expected[:2, 0], equal_nan=True)
+
+    def _probe(self) -> Tensor:
+        return next(self.points.batches(self.centre, self._probe_rows, _CHECK_POINTS))[0]
+
+    def _trials(self) -> np.ndarray:
+        """All replicas at once, each on another draw, so that any state they share shows."""
+        firsts = range(len(self._replicas))
+        return np.array([*self._pool.map(self._trial, self._replicas, firsts)])
+
+    @torch.no_grad()
+    def _trial(self, replica: Replica, first: int, passes: int = 2) -> np.ndarray:
+        """Logits by draw, pass, point and class. The replica's memory is then freed."""
+        found = {}
+        for index in np.roll(_CHECK_DRAWS, first).tolist():
+            replica.draw(self._mean, self._std, self.seed, Stream.PILOT, index)
+            # Copied at once: a model may write each pass's logits into the same tensor.
+            found[index] = [logits(replica, self._probe()).tolist() for _ in range(passes)]
+        replica.release()
+        return np.array([found[index] for index in _CHECK_DRAWS])
+
+    def _verify(self, found: np.ndarray) -> None:
+        """Each logit against its own movement between draws, so that no sigma or mask hides any."""
+        finite = np.nan_to_num(self._expected, posinf=0, neginf=0)
+        # Only for kernels that sum in no fixed order, as some do on a GPU.
+        tolerance = 0.01 * np.ptp(finite, axis=0) + 4 * torch.finfo(self.centre.dtype).eps * (
+            1 + np.abs(finite)
+        )
+        if not np.isclose(found, self._expected, 0, tolerance, equal_nan=True).all():
+            raise ValueError(
+                "model gives other logits for a draw than a fresh copy of it with the same weights "
+                "does: it keeps state from one forward pass to the next, or is random in eval mode"
+            )

@@ -1,0 +1,61 @@
+"""Find the band: the points near enough to the decision boundary for a draw to flip them.
+
+A point's spread is the root mean square shift of its margin over pilot draws, which are then
+thrown away. A poor band cannot make a bound too low: the spot check pays for what it misses.
+"""
+
+from itertools import count
+
+import numpy as np
+
+from hcnb._posterior.noise import Stream
+from hcnb._posterior.sampler import Margins, PosteriorSampler
+from hcnb._progress import progress
+
+# (pilots, half-width in spreads). Few pilots misjudge a spread, so early rounds keep more points.
+_ROUNDS = ((2, 40.0), (14, 12.0), (96, 6.0))
+BAND_SPREADS = _ROUNDS[-1][1]
+_POOLED_PILOTS, _POOLED_POINTS = 32, 128
+ROUNDING = 1e-4
+_USEFUL_SHARE = 0.75  # a wider band saves too little to be worth an allowance
+
+
+def screening_passes(band_share: float) -> float:
+    """About how many passes over all points it takes to find a band with this share of them."""
+    kept = [1.0] + [min(1.0, band_share * width / BAND_SPREADS) for _, width in _ROUNDS]
+    rounds = _ROUNDS[:1] if band_share > _USEFUL_SHARE else _ROUNDS
+    return 1 + sum(pilots * share for (pilots, _), share in zip(rounds, kept, strict=False))
+
+
+def spreads_of(
+    sampler: PosteriorSampler, rows: np.ndarray, margins: np.ndarray, pilots: range
+) -> np.ndarray:
+    """`margins` are the centre's on those rows."""
+
+    def squared_shift(_: int, margins_of: Margins) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # an infinite margin never flips
+            return np.nan_to_num(margins_of(rows).astype(float) - margins) ** 2
+
+    shifts = sampler.map(Stream.PILOT, pilots, squared_shift)
+    return np.sqrt(sum(progress("Screen", shifts, total=len(pilots), unit="pilot")) / len(pilots))
+
+
+def find_band(sampler: PosteriorSampler, margins: np.ndarray) -> np.ndarray:
+    """The sorted indices of the band; all of them where screening would not pay."""
+    pilots_used = count()
+    distance = np.abs(margins)
+    everything = band = np.arange(len(margins))
+
+    def spreads(rows: np.ndarray, pilots: int) -> np.ndarray:
+        first = next(pilots_used) * 2**20
+        return spreads_of(sampler, rows, margins[rows], range(first, first + pilots))
+
+    nearest = np.argsort(distance, kind="stable")[:_POOLED_POINTS]
+    floor = np.median(spreads(nearest, _POOLED_PILOTS)) / 2
+    for pilots, width in _ROUNDS:
+        spread = np.maximum(spreads(band, pilots), floor)
+        likely = np.count_nonzero(distance[band] <= BAND_SPREADS * spread + ROUNDING)
+        if likely > _USEFUL_SHARE * len(margins):
+            return everything
+        band = band[distance[band] <= width * spread + ROUNDING]
+    return band

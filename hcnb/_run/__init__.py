@@ -1,0 +1,1 @@
+"""Private. The `hcnb` command: parameter files, jobs, the Dask runner and the kernels."""

@@ -1,0 +1,237 @@
+"""A plan's jobs, and their state in the output folder: which are up to date, and who may run them.
+
+A finished job leaves a receipt, and is up to date while nothing on that receipt changes.
+"""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from filelock import FileLock, Timeout
+
+import hcnb
+from hcnb._files import PARTIAL_SUFFIX, write_text
+from hcnb._run.plan import read_notebook
+from hcnb.experiments import _data
+from hcnb.experiments._parameters import AblationParameters, Parameters, TheoryParameters
+from hcnb.experiments._records import stored_files
+from hcnb.experiments._settings import Run
+
+TO_RUN = "to run"
+_MAX_JOBS = 10_000
+_PART_TAGS = {"parameters", "sweep"}
+_LIBRARIES = ("matplotlib", "numba", "numpy", "pandas", "scipy", "torch")
+_WRITTEN = (".", "cache", "cache/jobs", "executed", "figures", "records", "results")
+_ABANDONED_SECONDS = 60  # a notebook that is open in Jupyter may be writing a newer one
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    parameters: Parameters
+    whole: bool  # otherwise a part: only the cells that compute one checkpoint, seed and study
+
+    @property
+    def notebook(self) -> str:
+        return self.parameters.NOTEBOOK
+
+    @property
+    def executed(self) -> Path:
+        return self.parameters.output_dir / "executed" / f"{self.name}.ipynb"
+
+    @property
+    def data(self) -> tuple[str, Path | None] | None:
+        """The data set on disk whose presence or content can change its outputs, and its folder."""
+        params = self.parameters
+        if isinstance(params, TheoryParameters) or (
+            params.dataset == "mnist-5k" and not self.whole
+        ):
+            return None
+        return params.dataset.removesuffix("-5k"), params.data_dir
+
+    def cells(self) -> nbformat.NotebookNode:
+        notebook = read_notebook(self.notebook)
+        if not self.whole:
+            notebook.cells = [
+                c for c in notebook.cells if _PART_TAGS & {*c.metadata.get("tags", ())}
+            ]
+        for cell in notebook.cells:
+            if cell.cell_type == "code":  # a failed job must not show the committed outputs
+                cell.outputs, cell.execution_count = [], None
+        return notebook
+
+    def needs(self, other: "Job") -> bool:
+        """A notebook needs its own parts, and all but the theory may read any part's record."""
+        may_read = self.data is not None and other.data is not None
+        return self.whole and not other.whole and (other.notebook == self.notebook or may_read)
+
+
+def make_jobs(plan: Mapping[str, Parameters]) -> list[Job]:
+    every_part = (part for params in plan.values() for part in _parts(params))
+    parts = list(islice(every_part, _MAX_JOBS))
+    if len(parts) + len(plan) > _MAX_JOBS:
+        raise ValueError(f"too many checkpoints and seeds: the limit is {_MAX_JOBS:,} jobs a run")
+    return parts + [Job(notebook, params, True) for notebook, params in plan.items()]
+
+
+def _parts(params: Parameters) -> Iterator[Job]:
+    if isinstance(params, TheoryParameters):
+        return
+    grids: list[tuple[str, Parameters, tuple[int, ...], tuple[int, ...]]]
+    if isinstance(params, AblationParameters):
+        grids = [
+            (f"ablations-{name}", replace(params, study=(name,)), design.checkpoints, design.seeds)
+            for name, design in params.designs.items()
+        ]
+    else:
+        grids = [(params.dataset, params, params.checkpoints, params.seed)]
+    for prefix, narrowed, checkpoints, seeds in grids:
+        # The longest first, so that no worker is left alone with it at the end.
+        for labels, seed in product(reversed(checkpoints), seeds):
+            name = f"{prefix}-{labels}-labels" + (f"-seed{seed}" if len(seeds) > 1 else "")
+            changes: dict[str, Any] = {"checkpoints": (labels,), "seed": (seed,)}
+            yield Job(name, replace(narrowed, **changes), whole=False)
+
+
+class JobStatus:
+    """Says of each job whether it is "recorded", "up to date" or "to run"."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.software = threads, software_digest()
+        self._data_digests: dict[tuple[str, Path | None], str | None] = {}
+        self._failed_downloads: dict[tuple[str, Path | None], OSError] = {}
+        self._sources: dict[tuple[str, bool], list[str]] = {}
+
+    def of_all(self, jobs: list[Job]) -> dict[Job, str]:
+        """A notebook runs again after any of its own parts."""
+        found: dict[Job, str] = {}
+        for job in jobs:
+            pending = (part.notebook for part, status in found.items() if status == TO_RUN)
+            found[job] = TO_RUN if job.whole and job.notebook in pending else self.of(job)
+        return found
+
+    def of(self, job: Job) -> str:
+        folder = job.parameters.output_dir
+        if (runs := self._runs(job)) and all(any(stored_files(run, folder)) for run in runs):
+            return "recorded"
+        with suppress(OSError, ValueError, KeyError, TypeError):  # no receipt, or a damaged one
+            receipt = json.loads(_receipt_file(job).read_bytes())
+            if receipt == _receipt(self.inputs(job), map(Path, receipt["files"])):
+                return "up to date"
+        return TO_RUN
+
+    def inputs(self, job: Job) -> str:
+        if (kind := (job.notebook, job.whole)) not in self._sources:
+            self._sources[kind] = [cell.source for cell in job.cells().cells]
+        given = self._sources[kind], job, self._data_digest(job), self.threads, self.software
+        return _digest(repr(given).encode())
+
+    def fetch(self, part: Job) -> None:
+        """Download its data here and once: workers would race, and may have no network."""
+        if part.data is None or self._data_digest(part):
+            return
+        if part.data not in self._failed_downloads:
+            try:
+                self._data_digests[part.data] = _data.download(*part.data).digest
+                return
+            except OSError as error:
+                self._failed_downloads[part.data] = error
+        raise self._failed_downloads[part.data]
+
+    def _runs(self, job: Job) -> list[Run]:
+        """Those of a part, if records of them would leave it nothing to do."""
+        params = job.parameters
+        if job.whole or not job.data or isinstance(params, TheoryParameters) or params.recompute:
+            return []
+        digest = self._data_digest(job) or _data.official_digest(params.dataset)
+        if isinstance(params, AblationParameters):
+            return [run for d in params.designs.values() for run in d.runs(params.dataset, digest)]
+        return [*params.runs(digest), *params.runs(digest, getattr(params, "control", False))]
+
+    def _data_digest(self, job: Job) -> str | None:
+        if job.data and job.data not in self._data_digests:
+            try:
+                data = _data.on_disk(*job.data)
+                self._data_digests[job.data] = data.digest if data else None
+            except (ValueError, OSError):  # the job will meet this too, and report it
+                self._data_digests[job.data] = "unreadable"
+        return self._data_digests[job.data] if job.data else None
+
+
+def software_digest() -> str:
+    """Of hcnb's source, and of the versions of the libraries that compute and draw."""
+    package = Path(hcnb.__file__).parent
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.mplstyle")])
+    return _digest(repr([*map(_file_digest, sources), *map(version, _LIBRARIES)]).encode())
+
+
+def write_receipt(job: Job, inputs: str, files: Iterable[Path]) -> None:
+    write_text(_receipt_file(job), json.dumps(_receipt(inputs, files), indent=2))
+
+
+def _receipt(inputs: str, files: Iterable[Path]) -> dict[str, Any]:
+    return {"inputs": inputs, "files": {str(file): _file_digest(file) for file in files}}
+
+
+def _receipt_file(job: Job) -> Path:
+    return state_folder(job.parameters.output_dir) / f"{job.name}.json"
+
+
+def _file_digest(file: Path) -> str | None:
+    try:
+        return _digest(file.read_bytes())
+    except OSError:
+        return None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def state_folder(output_dir: Path) -> Path:
+    return output_dir / "cache" / "jobs"
+
+
+@contextmanager
+def lock(output_dir: Path, run: str) -> Iterator[None]:
+    """The system frees the lock when its process ends, so a killed run leaves none."""
+    file_lock = FileLock(state_folder(output_dir) / "lock", timeout=0)
+    try:
+        state_folder(output_dir).mkdir(parents=True, exist_ok=True)
+        file_lock.acquire()
+    except Timeout:
+        raise OSError(
+            f"another `hcnb run` is using {output_dir}: wait for it, or pass another --out"
+        ) from None
+    except OSError as error:
+        raise OSError(f"cannot write to {output_dir}: {error.strerror}") from None
+    try:
+        _remove_abandoned(output_dir)
+        write_text(state_folder(output_dir) / "run", run)
+        yield
+    finally:
+        file_lock.release()
+
+
+def is_locked_by(output_dir: Path, run: str) -> bool:
+    """On a worker, this also shows that it sees the same folder as the driver."""
+    try:
+        return (state_folder(output_dir) / "run").read_text() == run
+    except OSError:
+        return False
+
+
+def _remove_abandoned(output_dir: Path) -> None:
+    for name in _WRITTEN:
+        for file in (output_dir / name).glob(f".*{PARTIAL_SUFFIX}"):
+            with suppress(OSError):
+                if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                    file.unlink()

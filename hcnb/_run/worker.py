@@ -1,0 +1,187 @@
+"""What a Dask worker does: run a job through papermill, in a kernel that does not outlive it."""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from distributed import get_worker
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+from traitlets.config import Config
+
+from hcnb import _files
+from hcnb._files import PARTIAL_SUFFIX, write_text
+from hcnb._run import file_log, jobs
+from hcnb.experiments._parameters import literals
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_POLL_SECONDS = 0.5
+logging.getLogger("papermill").addHandler(logging.NullHandler())  # the driver gives each cause
+
+
+class NotebookError(RuntimeError):
+    """Its message is the cause, in one line."""
+
+
+@dataclass(frozen=True)
+class Task:
+    job: jobs.Job
+    cells: str  # the driver's notebook, as JSON
+    inputs: str  # for the receipt
+    run: str  # names the run that holds the output folder, and the topic of its messages
+    software: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float = 0.0
+    failure: str | None = None
+
+
+def dask_setup(_worker: object) -> None:
+    """Dask calls this in each local worker. Ctrl-C is for the driver, which then closes them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def perform(task: Task) -> Outcome:
+    started = time.monotonic()
+    try:
+        _perform(task)
+    except (NotebookError, OSError) as error:
+        return Outcome(failure=one_line(error))
+    return Outcome(time.monotonic() - started)
+
+
+def _perform(task: Task) -> None:
+    job, worker, folder = task.job, get_worker(), task.job.parameters.output_dir
+    if jobs.software_digest() != task.software:
+        raise OSError(
+            f"hcnb or its libraries on {worker.address} differ from those the run began with"
+        )
+    if not jobs.is_locked_by(folder, task.run):
+        raise OSError(f"the worker {worker.address} does not share the folder {folder}")
+    in_dask = worker.state.tasks[worker.get_current_task()]
+    log = jobs.state_folder(folder) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(task.threads))
+    environment |= {"TQDM_DISABLE": "1", **file_log.variables(log, folder, _files.RECORDS)}
+    environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting makes every tensor a new mmap
+    try:
+        worker.log_event(task.run, (job.name, None))
+        execute(
+            nbformat.reads(task.cells, as_version=4),
+            literals(job.parameters),
+            job.executed,
+            environment,
+            on_stderr=lambda text: worker.log_event(task.run, (job.name, text)),
+            # Dask lets a task run on after its driver has gone, and only marks it.
+            is_wanted=lambda: in_dask.state != "cancelled",
+        )
+        if jobs.software_digest() == task.software:  # or else the kernel may have run an edit
+            jobs.write_receipt(job, task.inputs, [*file_log.read(log), job.executed])
+    finally:
+        log.unlink(missing_ok=True)
+
+
+def execute(
+    notebook: nbformat.NotebookNode,
+    values: Mapping[str, Any],
+    copy: Path,
+    environment: Mapping[str, str],
+    on_stderr: Callable[[str], None],
+    is_wanted: Callable[[], bool],
+) -> None:
+    """The executed notebook is kept as `copy`, whether or not it succeeds."""
+    managers: list[AsyncKernelManager] = []
+    running, finished = [], threading.Event()
+
+    class Manager(AsyncKernelManager):
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            # This interpreter, whichever one the user has registered as "python3".
+            self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+            managers.append(self)
+            # What its cells print still arrives, as messages.
+            await super().start_kernel(**options, env=dict(environment), stderr=subprocess.DEVNULL)
+
+    def kill_when_unwanted() -> None:
+        while not finished.wait(_POLL_SECONDS):
+            if not is_wanted():
+                _kill(managers)
+
+    threading.Thread(target=kill_when_unwanted, daemon=True).start()
+    cause = None
+    try:
+        with _transport() as config:
+            papermill.execute_notebook(
+                notebook,
+                None,  # papermill would rewrite the file in place after each cell
+                dict(values),
+                progress_bar=False,
+                stderr_file=_Forward(on_stderr),
+                on_notebook_start=lambda notebook: running.append(notebook),
+                kernel_manager_class=Manager,
+                config=config,
+                # The kernel logs the interrupt that is part of a normal shutdown as an error.
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL", f"--ext={file_log.__name__}"],
+                start_timeout=300,
+            )
+    except papermill.PapermillExecutionError as error:
+        cause = one_line(error.evalue or error.ename)
+    except DeadKernelError:
+        cause = "its kernel was killed, perhaps for lack of memory; a rerun resumes it"
+    except RuntimeError as error:
+        if running:
+            raise
+        raise NotebookError(f"its kernel did not start ({one_line(error)})") from None
+    finally:
+        finished.set()
+        _kill(managers)
+    try:
+        write_text(copy, nbformat.writes(running[0]))
+    except OSError as error:
+        raise NotebookError(cause or one_line(error)) from None
+    if cause:
+        raise NotebookError(f"{cause} (see {copy})")
+
+
+@contextmanager
+def _transport() -> Iterator[Config]:
+    """Sockets in a private folder need no encryption, and no other kernel can take them."""
+    if os.name != "posix":
+        yield Config()
+        return
+    is_short = len(tempfile.gettempdir()) < 60  # a socket's path has at most about 100 bytes
+    with tempfile.TemporaryDirectory(prefix="hcnb-", dir=None if is_short else "/tmp") as folder:
+        yield Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
+
+
+def one_line(cause: object) -> str:
+    return " ".join(re.sub(r"^\[Errno \d+\] ", "", str(cause)).split())
+
+
+def _kill(managers: list[AsyncKernelManager]) -> None:
+    for manager in managers:
+        if process := getattr(manager.provisioner, "process", None):
+            process.kill()
+
+
+class _Forward:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self.write = write
+
+    def flush(self) -> None:
+        pass

@@ -1,1 +1,0 @@
-"""Private. What the notebooks and `hcnb run` need: parameters, data, storage and figures."""

@@ -1,0 +1,350 @@
+"""The notebooks' parameters, as people spell them, converted and checked.
+
+Their defaults are in the notebooks.
+"""
+
+import ast
+import math
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from difflib import get_close_matches
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from hcnb import _files
+from hcnb._checks import MAX_DRAWS, brief, non_negative, one_of, probability, refuse, whole_number
+from hcnb.experiments._settings import (
+    PAPER_CHECKPOINTS,
+    PROFILES,
+    STUDIES,
+    Design,
+    Recipe,
+    Run,
+    Settings,
+)
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def number(value: object) -> object:
+    """The number that a text spells. Anything else is returned as it is, for a check to refuse."""
+    if isinstance(value, str):
+        for convert in (int, float):
+            with suppress(ValueError):
+                return convert(value)
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    spelled = str(value).strip().lower()
+    if spelled not in _FLAGS:
+        raise refuse(name, value, "true or false")
+    return _FLAGS[spelled]
+
+
+def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,\s]\d{3})+", value.strip()):
+        digits = re.sub(r"\D", "", value)
+        raise refuse(name, value, f"unambiguous: if that separates thousands, write {digits}")
+    return whole_number(name, number(value), minimum, maximum)
+
+
+def check_thousands(name: str, text: str) -> None:
+    """In a list, `2 500` and `1,500` may each be one number or two. `50 100` is surely two."""
+    found = re.search(r"(?<![\d.])([1-9]|[1-9]\d(?=.[05]00))[,\s](\d{3})(?!\d)", text)
+    lengths = [len(number) for number in re.findall(r"\d+", text)]
+    separators = set(re.findall(r"(?<=\d)\D+(?=\d)", text))
+    is_plain_list = len(lengths) > 2 and len(separators) == 1 and lengths == sorted(lengths)
+    if found and not is_plain_list:
+        first, second = found.groups()
+        raise refuse(name, text, f"unambiguous: write {first}{second} or [{first}, {second}]")
+
+
+def whole_numbers(name: str, value: object, minimum: int = 1) -> tuple[int, ...]:
+    """One number or several, in increasing order and without repeats."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d?,\d{3}\s*", value):
+        joined, listed = value.replace(",", ""), value.replace(",", ", ")
+        raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
+    return tuple(sorted({count(name, item, minimum) for item in items(value)}))
+
+
+def items(value: object) -> list[object]:
+    """Nothing, one value, a list, or a list typed as text."""
+    if isinstance(value, str):
+        return re.findall(r"""[^\s,;\[\]()'"]+""", value)
+    if isinstance(value, Iterable) and not isinstance(value, dict):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def path(name: str, value: object) -> Path | None:
+    if value is None or value == "":
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | Path) or "\0" in str(value):
+        raise refuse(name, value, "a path")
+    if str(value).startswith("$"):
+        value = expand_variables(name, str(value))
+    try:
+        return Path(str(value)).expanduser().absolute()
+    except RuntimeError:
+        raise refuse(name, value, "a path whose ~ names a home folder") from None
+
+
+def expand_variables(name: str, text: str) -> str:
+    expanded = os.path.expandvars(text)
+    if unset := re.search(r"(?:^|/)(\$\{?[A-Za-z_]\w*\}?)", expanded):
+        raise refuse(name, text, f"a path whose variables are set, and {unset[1]} is not")
+    return expanded
+
+
+def check_names(kind: str, given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(brief(str(name)).lower(), known, n=1)
+            hint = f"did you mean {close[0]!r}? " if close else ""
+            raise ValueError(
+                f"unknown {kind} {brief(repr(name))}: {hint}(known: {', '.join(known)})"
+            )
+
+
+_USUAL_CHECKPOINTS = {"mnist-5k": (500,), **PAPER_CHECKPOINTS}
+_TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
+_WEIGHTS = ("pseudo_weight", "information_weight", "consistency_weight")
+_MAX_EPOCHS = _MAX_TRIALS = 100_000
+_SIZES: dict[str, Any] = {
+    "sigma": lambda name, value: non_negative(name, number(value)),
+    "draws": partial(count, maximum=MAX_DRAWS),
+    "epochs": partial(count, maximum=_MAX_EPOCHS),
+}
+
+
+@dataclass(frozen=True)
+class ExperimentParameters:
+    """Those of the MNIST notebook, which the CIFAR-100 notebook extends."""
+
+    NOTEBOOK: ClassVar[str] = "mnist"
+    dataset: str
+    checkpoints: tuple[int, ...]
+    sigma: float
+    draws: int
+    delta: float
+    seed: tuple[int, ...]
+    epochs: int
+    recompute: bool
+    device: str
+    data_dir: Path | None
+    output_dir: Path
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        return cls(**_experiment(given, ("mnist-5k", "mnist")))
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """None stands for the paper's MNIST training."""
+        return None
+
+    def runs(self, digest: str, control: bool = False) -> Iterator[Run]:
+        for seed, labels in product(self.seed, self.checkpoints):
+            sizes = self.epochs, self.sigma, self.draws
+            settings = Settings(self.dataset, digest, labels, *sizes, seed, self.recipe)
+            yield Run(settings.control() if control else settings)
+
+
+@dataclass(frozen=True)
+class CifarParameters(ExperimentParameters):
+    NOTEBOOK: ClassVar[str] = "cifar100"
+    profile: str
+    pseudo_weight: float
+    information_weight: float
+    consistency_weight: float
+    control: bool
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        profile = one_of("profile", given["profile"], PROFILES)
+        unset = [name for name in ("epochs", *_WEIGHTS) if given[name] in (None, "")]
+        given = {**given, **{name: getattr(PROFILES[profile], name) for name in unset}}
+        values = _experiment(given, ("cifar100",))
+        values |= {name: non_negative(name, number(given[name])) for name in _WEIGHTS}
+        return cls(**values, profile=profile, control=flag("control", given["control"]))
+
+    @property
+    def recipe(self) -> Recipe:
+        chosen = {name: getattr(self, name) for name in ("epochs", *_WEIGHTS)}
+        return replace(PROFILES[self.profile], **chosen)
+
+
+@dataclass(frozen=True)
+class AblationParameters:
+    """Whatever is empty or None takes each study's own value."""
+
+    NOTEBOOK: ClassVar[str] = "ablations"
+    study: tuple[str, ...]
+    dataset: str
+    checkpoints: tuple[int, ...]
+    sigma: float | None
+    draws: int | None
+    delta: float
+    seed: tuple[int, ...]
+    epochs: int | None
+    recompute: bool
+    device: str
+    data_dir: Path | None
+    output_dir: Path
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        known = (*STUDIES, "claims")
+        asked = [one_of("study", name, ("all", *known)) for name in items(given["study"])]
+        study = tuple(name for name in known if name in asked or "all" in asked or not asked)
+        sizes: dict[str, Any] = {
+            name: None if given[name] in (None, "") else check(name, given[name])
+            for name, check in _SIZES.items()
+        }
+        if sizes["sigma"] == 0 and "baselines" in study:
+            reason = "because the KL divergence is infinite at sigma = 0"
+            raise refuse("sigma", 0, f"above 0 for the baselines, {reason}")
+        return cls(study, **_shared(given, ("mnist", "mnist-5k")), **sizes)
+
+    @property
+    def designs(self) -> dict[str, Design]:
+        chosen = self.checkpoints, self.seed, self.epochs, self.sigma, self.draws
+        embedded = self.dataset == "mnist-5k"
+        return {
+            name: (design.for_embedded_digits() if embedded else design).overridden(*chosen)
+            for name, design in STUDIES.items()
+            if name in self.study
+        }
+
+
+def _experiment(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
+    values = _shared(given, datasets)
+    if not values["seed"]:
+        raise refuse("seed", given["seed"], "one whole number or several")
+    values["checkpoints"] = values["checkpoints"] or _USUAL_CHECKPOINTS[values["dataset"]]
+    return values | {name: check(name, given[name]) for name, check in _SIZES.items()}
+
+
+def _shared(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
+    dataset = one_of("dataset", given["dataset"], datasets)
+    if isinstance(given["checkpoints"], str):
+        check_thousands("checkpoints", given["checkpoints"])
+    checkpoints = whole_numbers("checkpoints", given["checkpoints"])
+    check_checkpoint(max(checkpoints, default=0), _TRAINING_POINTS[dataset])
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(given["device"])):
+        raise refuse("device", given["device"], "'auto', 'cpu', 'cuda' or 'cuda:N'")
+    return {
+        "dataset": dataset,
+        "checkpoints": checkpoints,
+        "delta": probability("delta", number(given["delta"])),
+        "seed": whole_numbers("seed", given["seed"], minimum=0),
+        "recompute": flag("recompute", given["recompute"]),
+        "device": given["device"],
+        "data_dir": data_folder(given["data_dir"]),
+        "output_dir": _output_dir(given["output_dir"]),
+    }
+
+
+@dataclass(frozen=True)
+class TheoryParameters:
+    NOTEBOOK: ClassVar[str] = "theory"
+    delta: float
+    trials: int
+    seed: int
+    output_dir: Path
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        return cls(
+            delta=probability("delta", number(given["delta"])),
+            trials=count("trials", given["trials"], maximum=_MAX_TRIALS),
+            seed=count("seed", given["seed"], minimum=0),
+            output_dir=_output_dir(given["output_dir"]),
+        )
+
+
+RunParameters = ExperimentParameters | AblationParameters
+Parameters = RunParameters | TheoryParameters
+OF_NOTEBOOK: dict[str, type[Parameters]] = {
+    "theory": TheoryParameters,
+    "mnist": ExperimentParameters,
+    "cifar100": CifarParameters,
+    "ablations": AblationParameters,
+}
+
+
+def literals(params: Parameters) -> dict[str, Any]:
+    """As a notebook's parameters cell would spell them."""
+
+    def literal(value: object) -> object:
+        if isinstance(value, tuple):
+            return value[0] if len(value) == 1 else list(value)
+        return str(value) if isinstance(value, Path) else value
+
+    return {name: literal(value) for name, value in asdict(params).items()}
+
+
+def check_checkpoint(labels: int, training_points: int) -> None:
+    if labels > training_points:
+        raise refuse("checkpoints", labels, f"at most {training_points}, the training set's size")
+
+
+def data_folder(value: object) -> Path | None:
+    given = path("data_dir", value)
+    return given or path("HCNB_DATA", os.environ.get("HCNB_DATA"))
+
+
+def _output_dir(value: object) -> Path:
+    folder = path("output_dir", value) or _files.default_output_dir()
+    if folder.exists() and not folder.is_dir():
+        raise refuse("output_dir", str(folder), "a folder, not a file")
+    return folder
+
+
+_HEADING = "# Parameters"  # starts both the notebook's own cell and the one papermill injects
+
+
+def assignments(source: str) -> dict[str, ast.expr]:
+    """The names that a cell assigns, each with its expression."""
+    found = {}
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+            found[ast.unparse(target)] = statement.value
+    return found
+
+
+def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
+    """A running notebook's parameters, converted and checked.
+
+    papermill passes `1e-4` and `false` as text, and only warns of a misspelt name, which this
+    refuses.
+
+    Parameters
+    ----------
+    notebook : "theory", "mnist", "cifar100" or "ablations"
+    namespace : mapping
+        The notebook's `globals()`.
+
+    Returns
+    -------
+    A frozen dataclass with a field for each parameter.
+
+    Examples
+    --------
+    >>> parameters("theory", {"delta": "1e-2", "trials": 9, "seed": 0, "output_dir": ""}).delta
+    0.01
+    """
+    schema = OF_NOTEBOOK[one_of("notebook", notebook, OF_NOTEBOOK)]
+    cells = [cell for cell in namespace.get("In", ()) if cell.startswith(_HEADING)]
+    # Names come from the history, so that a reader's own variables and a corrected typo do no harm.
+    if cells:
+        check_names("parameter", assignments(cells[-1]), [field.name for field in fields(schema)])
+    return schema.read(namespace)

@@ -1,0 +1,187 @@
+"""The stored formats of the experiments: records, studies and results. See docs/formats.md."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hcnb import _files
+from hcnb._bounds.bounds import RISKS, Bounds
+from hcnb._bounds.matrix import LossMatrix
+from hcnb._files import (
+    Arrays,
+    array_digest,
+    dump_document,
+    parse_document,
+    read_arrays,
+    write_arrays,
+    write_text,
+)
+from hcnb.experiments._settings import Recipe, Run, Settings, Variant
+
+FORMAT, VERSION = "hcnb-record", 4
+_STUDY_FORMAT, _STUDY_VERSION = "hcnb-study", 1
+_RESULT_FORMAT, _RESULT_VERSION = "hcnb-result", 2
+_SCORES, _FLAGS = ("confidence", "second_opinion"), ("wrong", "labelled")
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The unperturbed network on each point: what it takes to replay an audit of its labels."""
+
+    confidence: np.ndarray  # the log-odds of its predicted class; they read no label
+    wrong: np.ndarray
+    labelled: np.ndarray  # whether the point's label was used in training
+    second_opinion: np.ndarray | None = None  # another network's log-odds of that same class
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    settings: Settings
+    matrix: LossMatrix
+    network: dict[str, float]  # errors and curvature of the trained, unperturbed network
+    environment: dict[str, str]
+    pool: Pool | None = None  # version 1 and variants have none
+
+    def write(self, path: Path) -> None:
+        matrix = self.matrix
+        header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "settings": self.settings.as_dict(),
+            "points": matrix.shape[0],
+            "audit_size": matrix.audit_size,
+            "network": self.network,
+            "environment": self.environment,
+        }
+        arrays = {
+            "header": np.array(json.dumps(header)),
+            "always_wrong": np.packbits(matrix._always_wrong),
+            "varying": matrix._varying,
+            "bits": matrix._bits,
+            "misses": matrix.misses,
+        }
+        if pool := self.pool:
+            arrays |= {
+                name: score for name in _SCORES if (score := getattr(pool, name)) is not None
+            }
+            arrays |= {name: np.packbits(getattr(pool, name)) for name in _FLAGS}
+        write_arrays(path, arrays | {"checksum": np.array(_checksum(arrays))}, compress=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Measurements:
+    """A run that yields numbers in place of a loss matrix."""
+
+    study: str
+    settings: Settings
+    values: dict[str, Any]
+    environment: dict[str, str]
+
+    def write(self, path: Path) -> None:
+        content = {"study": self.study, "settings": self.settings.as_dict()}
+        rest = {"measurements": self.values, "environment": self.environment}
+        dump_document(_STUDY_FORMAT, _STUDY_VERSION, content | rest, path)
+
+
+def stored_files(run: Run, output_dir: Path) -> Iterator[Path]:
+    """The output folder's, then the shipped one."""
+    for folder in (output_dir / "records", _files.RECORDS):
+        try:
+            (folder / run.file_name).open("rb").close()  # so that `hcnb run` sees what is missing
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        yield folder / run.file_name
+
+
+def read_stored(run: Run, output_dir: Path) -> Iterator[Record | Measurements]:
+    for path in stored_files(run, output_dir):
+        try:
+            stored = _read_measurements(path) if run.study else read_record(path)
+        except ValueError as error:
+            raise ValueError(f"{error}. To remake it, delete it or set recompute") from None
+        if Run(stored.settings, getattr(stored, "study", None)) != run:
+            raise ValueError(f"{path} was made with other settings: {stored.settings}")
+        yield stored
+
+
+def write_result(record: Record, bounds: Bounds, delta: float, output_dir: Path) -> None:
+    result = {
+        "format": _RESULT_FORMAT,
+        "version": _RESULT_VERSION,
+        "settings": record.settings.as_dict(),
+        "delta": delta,
+        "m": record.settings.labels,
+        **{name: getattr(bounds, name) for name in (*RISKS, "allowance", "epsilon")},
+        "constants": asdict(bounds.constants),
+        "coreset": {name: getattr(bounds.coreset, name) for name in ("size", "norm", "residual")},
+        "network": record.network,
+        "environment": record.environment,
+    }
+    name = f"{record.settings.stem}_delta{delta!r}.json"
+    write_text(output_dir / "results" / name, json.dumps(result, indent=2) + "\n")
+
+
+def _read_measurements(path: Path) -> Measurements:
+    content = parse_document(path, {_STUDY_FORMAT: _STUDY_VERSION})
+    settings = _settings(**content["settings"])
+    return Measurements(content["study"], settings, content["measurements"], content["environment"])
+
+
+def _checksum(arrays: Arrays) -> str:
+    names = sorted(arrays.keys() - {"checksum"})
+    return array_digest(np.array(names), *(arrays[name] for name in names))
+
+
+def read_record(path: Path) -> Record:
+    arrays = read_arrays(path)
+    try:
+        header = json.loads(arrays["header"].item())
+        if header["format"] == FORMAT and header["version"] in range(1, VERSION + 1):
+            has_checksum = header["version"] >= 4 or "checksum" in arrays
+            if has_checksum and arrays["checksum"].item() != _checksum(arrays):
+                raise ValueError("its checksum differs: it was edited after it was saved")
+            settings = _settings(**header["settings"])
+            matrix, pool = _matrix(arrays, header, settings.draws), _pool(arrays, header["points"])
+            return Record(settings, matrix, header["network"], header["environment"], pool)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or is not an hcnb record ({error})") from None
+    raise ValueError(
+        f"{path} is {header['format']} version {header['version']}, and this release reads "
+        f"{FORMAT} up to version {VERSION}: upgrade hcnb"
+    )
+
+
+def _settings(recipe: Any = None, variant: Any = None, **others: Any) -> Settings:
+    return Settings(
+        **others, recipe=recipe and Recipe(**recipe), variant=variant and Variant(**variant)
+    )
+
+
+def _matrix(arrays: Arrays, header: dict[str, Any], draws: int) -> LossMatrix:
+    points, audit_size = header["points"], header["audit_size"]
+    flags, varying, bits = arrays["always_wrong"], arrays["varying"], arrays["bits"]
+    misses = arrays["misses"]
+    if not (
+        flags.shape == ((points + 7) // 8,)
+        and (bits.dtype, bits.shape) == (np.uint8, (len(varying), (draws + 7) // 8))
+        and ((varying >= 0) & (varying < points)).all()
+        and misses.shape == (draws,)
+        and ((misses >= 0) & (misses <= audit_size)).all()
+    ):
+        raise ValueError("its arrays do not fit its header")
+    always_wrong = np.unpackbits(flags, count=points).astype(bool)
+    return LossMatrix(always_wrong, varying, bits, audit_size, misses)
+
+
+def _pool(arrays: Arrays, points: int) -> Pool | None:
+    if "confidence" not in arrays:
+        return None
+    scores = {name: arrays[name] for name in _SCORES if name in arrays}
+    flags = {name: np.unpackbits(arrays[name])[:points].astype(bool) for name in _FLAGS}
+    if {array.shape for array in (scores | flags).values()} != {(points,)}:
+        raise ValueError("its arrays do not fit its header")
+    return Pool(**scores, **flags)

@@ -1,0 +1,319 @@
+"""Runs as DataFrames: each is found among the records, or else computed and recorded."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from hcnb._bounds.bounds import GUARANTEES, Bounds, risk_bounds
+from hcnb._bounds.matrix import LossMatrix
+from hcnb._checks import one_of
+from hcnb._files import array_digest
+from hcnb._labels.plan import plan_audit
+from hcnb._labels.strata import Stratum, max_errors
+from hcnb.experiments import _data, _records
+from hcnb.experiments._parameters import AblationParameters, ExperimentParameters, RunParameters
+from hcnb.experiments._records import Measurements, Pool, Record
+from hcnb.experiments._settings import (
+    AUDITED_LABELS,
+    PAPER_CHECKPOINTS,
+    STUDIES,
+    Run,
+    paper_settings,
+)
+
+Row = dict[str, Any]
+_RISK_NAMES = {
+    "eer": "EER",
+    "first_term": "first term",
+    "bound_1": "bound I",
+    "bound_2": "bound II",
+    "split": "split",
+    "direct": "direct",
+}
+# A sharper ranking needs a narrower stratum. tests/benchmarks/audit.py chooses this one.
+_SECOND_OPINION_DESIGN = (0.05, 0.15)
+_AUDIT_BUDGETS, _AUDIT_SEEDS = (100, 200, 500, 1000, 2000, 5000), range(12)
+_known_bounds: dict[tuple, Bounds] = {}  # a notebook's sweep, figures and claims share matrices
+_max_errors = cache(max_errors)
+
+
+def sweep(params: ExperimentParameters, control: bool = False) -> pd.DataFrame:
+    """The checkpoints that the parameters ask for, with their bounds. It saves their results.
+
+    Parameters
+    ----------
+    params : from `parameters`, of the MNIST or CIFAR-100 notebook
+    control : bool
+        Give the same checkpoints trained on their labels alone, with no noise.
+
+    Returns
+    -------
+    DataFrame
+        A row for each seed and checkpoint. docs/experiments.md lists the columns.
+
+    Examples
+    --------
+    >>> sweep(params)[["labels", "draws"]]
+       labels  draws
+    0      50      5
+    """
+    data = _data.on_disk(params.dataset, params.data_dir)
+    runs = params.runs(_digest(data, params), control)
+    return _checkpoints(_find_or_compute(runs, data, params), params, save=not control)
+
+
+def paper_scale(dataset: str, params: RunParameters, control: bool = False) -> pd.DataFrame:
+    """The paper's four checkpoints from their records, with the bounds computed afresh.
+
+    Parameters
+    ----------
+    dataset : "mnist" or "cifar100"
+    params : from `parameters`
+        Only its `delta` and `output_dir` count.
+    control : bool
+        As for `sweep`, whose columns it shares.
+
+    Examples
+    --------
+    >>> paper_scale("mnist", params)["direct"].tolist()
+    [0.1097, 0.0507, 0.0282, 0.0128]
+    """
+    digest = _data.official_digest(one_of("dataset", dataset, PAPER_CHECKPOINTS))
+    runs = [Run(s.control() if control else s) for s in paper_settings(dataset, digest)]
+    return _checkpoints(_find(runs, params), params, save=not control)
+
+
+def study(name: str, params: AblationParameters, recorded: bool = False) -> pd.DataFrame:
+    """One ablation's runs. `add_bounds` gives those with a loss matrix their bounds.
+
+    Parameters
+    ----------
+    name : str
+        One of the studies in docs/ablations.md.
+    params : from `parameters`, of the ablations
+        If its `study` names this one, its overrides and `recompute` apply.
+    recorded : bool
+        Take the study at its own sizes from the records, whatever the parameters say.
+
+    Returns
+    -------
+    DataFrame
+        A row for each network. docs/experiments.md lists the columns.
+
+    Examples
+    --------
+    >>> study("seeds", params, recorded=True)["seed"].tolist()
+    [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    """
+    design = STUDIES[one_of("name", name, STUDIES)]
+    if recorded or name not in params.designs:
+        found = _find(design.runs("mnist", _data.official_digest("mnist")), params)
+    else:
+        data = _data.on_disk(params.dataset, params.data_dir)
+        runs = params.designs[name].runs(params.dataset, _digest(data, params))
+        found = _find_or_compute(runs, data, params)
+    rows: list[Row] = []
+    for stored, source in found:
+        if isinstance(stored, Record):
+            rows.append(_row(stored, source))
+        elif stored.study == "baseline":  # it follows the record of the same network
+            rows[-1] |= stored.values | {"baseline_source": source}
+        else:
+            rows += [row | {"source": source} for row in _rounds(stored, params.delta)]
+    return pd.DataFrame(rows)
+
+
+def risks(bounds: Bounds) -> pd.Series:
+    """The EER, the first term and the four bounds, which are rounded up to hold as printed.
+
+    Parameters
+    ----------
+    bounds : from `hcnb.risk_bounds`
+
+    Examples
+    --------
+    >>> float(risks(risk_bounds(np.zeros((2, 1000)), m=1))["direct"])
+    0.0036
+    """
+    values = {name: getattr(bounds, name) for name in _RISK_NAMES}
+    values |= {name: _round_up(values[name]) for name in GUARANTEES}
+    return pd.Series(values).rename(_RISK_NAMES)
+
+
+def add_bounds(runs: pd.DataFrame, delta: float) -> pd.DataFrame:
+    """Add `hcnb.risk_bounds(matrix, m=labels, delta=delta)` to each row.
+
+    Parameters
+    ----------
+    runs : DataFrame
+        With the columns `matrix` and `labels`.
+    delta : float
+
+    Returns
+    -------
+    DataFrame
+        With the columns of `risks`, `delta`, the `coreset`'s size, and the unrounded `bounds`.
+
+    Examples
+    --------
+    >>> add_bounds(study("m", params, recorded=True), delta=0.01)["direct"].tolist()
+    [0.1102]
+    """
+    each = [_bounds(matrix, m, delta) for matrix, m in zip(runs.matrix, runs.labels, strict=True)]
+    columns = pd.DataFrame(map(risks, each), runs.index)
+    return runs.assign(**columns, delta=delta, coreset=[b.coreset.size for b in each], bounds=each)
+
+
+def replay_audits(dataset: str, params: RunParameters) -> pd.DataFrame:
+    """The mean bound of `hcnb.plan_audit` on the recorded pool of the 10,000-label network.
+
+    Parameters
+    ----------
+    dataset, params
+        As for `paper_scale`.
+
+    Returns
+    -------
+    DataFrame
+        A row for each number of fresh labels, with the true error and each way of sampling.
+
+    Examples
+    --------
+    >>> replay_audits("cifar100", params).loc[1000].round(3).to_dict()
+    {'true error': 0.424, 'uniform': 0.446, 'own confidence': 0.443}
+    """
+    pool = paper_pool(dataset, params)
+    error = float(pool.wrong.mean())
+    columns = {
+        name: [error + mean_slack(pool, budget, params.delta, way) for budget in _AUDIT_BUDGETS]
+        for name, way in rankings(pool).items()
+    }
+    return pd.DataFrame({"true error": error, **columns}, pd.Index(_AUDIT_BUDGETS, name="labels"))
+
+
+def paper_pool(dataset: str, params: RunParameters) -> Pool:
+    digest = _data.official_digest(one_of("dataset", dataset, PAPER_CHECKPOINTS))
+    run = next(Run(s) for s in paper_settings(dataset, digest) if s.labels == AUDITED_LABELS)
+    for record in _records.read_stored(run, params.output_dir):
+        if isinstance(record, Record) and record.pool:  # a user's own may be of version 1
+            return record.pool
+    raise _missing(run)
+
+
+def rankings(pool: Pool) -> dict[str, Row]:
+    """The arguments of `plan_audit` for each way of sampling."""
+    own = {"confidence": expit(pool.confidence.astype(float))}
+    ways: dict[str, Row] = {"uniform": {**own, "design": "uniform"}, "own confidence": own}
+    if (opinion := pool.second_opinion) is not None:
+        ways["second opinion"] = {"confidence": opinion, "design": _SECOND_OPINION_DESIGN}
+    return ways
+
+
+def mean_slack(
+    pool: Pool, budget: int, delta: float, way: Row, seeds: range = _AUDIT_SEEDS
+) -> float:
+    """The expected bound minus the true error.
+
+    An audit's unbiased estimate stands in for the true error. That leaves the mean as it is, and
+    cancels most of the noise, so a few seeds do the work of hundreds.
+    """
+    known, slacks = pool.wrong[pool.labelled].sum(), []
+    for seed in seeds:
+        plan = plan_audit(budget=budget, labelled=pool.labelled, seed=seed, **way)
+        errors = pool.wrong[plan.indices]
+        estimate = known + sum(s.points * s.errors / s.labels for s in plan._strata(errors))
+        slacks.append(plan.bound(errors, known, delta) - estimate / len(pool.wrong))
+    return float(np.mean(slacks))
+
+
+def _digest(data: _data.Images | None, params: RunParameters) -> str:
+    return data.digest if data else _data.official_digest(params.dataset)
+
+
+def _find(runs: Iterable[Run], params: RunParameters) -> Iterator[tuple[Any, str]]:
+    for run in runs:
+        if not (stored := next(_records.read_stored(run, params.output_dir), None)):
+            raise _missing(run)
+        yield stored, "recorded"
+
+
+def _missing(run: Run) -> OSError:
+    return OSError(f"the record {run.file_name} is missing: `hcnb run paper` makes it")
+
+
+def _find_or_compute(
+    runs: Iterable[Run], data: _data.Images | None, params: RunParameters
+) -> Iterator[tuple[Any, str]]:
+    """Each result, and whether it was "recorded", "cached" or "computed"."""
+    stored: Record | Measurements | None
+    for run in runs:
+        found = () if params.recompute else _records.read_stored(run, params.output_dir)
+        if stored := next(iter(found), None):
+            yield stored, "recorded"
+            continue
+        from hcnb.experiments import _long_runs, _pipeline  # torch, which records do not need
+
+        data = data or _data.download(params.dataset, params.data_dir)
+        settings = replace(run.settings, data_digest=data.digest)
+        if run.study:
+            stored, is_new = _long_runs.measure(run.study, data, settings, params)
+        else:
+            stored, is_new = _pipeline.compute_record(data, settings, params)
+        if params.dataset != "mnist-5k":  # the embedded digits are always computed live
+            stored.write(params.output_dir / "records" / Run(settings, run.study).file_name)
+        yield stored, "computed" if is_new else "cached"
+
+
+def _checkpoints(
+    found: Iterable[tuple[Record, str]], params: RunParameters, save: bool
+) -> pd.DataFrame:
+    records, sources = zip(*found, strict=True)
+    table = add_bounds(pd.DataFrame(map(_row, records, sources)), params.delta)
+    for record, bounds in zip(records, table.bounds, strict=True) if save else ():
+        _records.write_result(record, bounds, params.delta, params.output_dir)
+    return table
+
+
+def _row(record: Record, source: str) -> Row:
+    settings, matrix = asdict(record.settings), record.matrix
+    shape = {k: v for k, v in (settings.pop("variant") or {}).items() if k != "points"}
+    counts = {"points": matrix.shape[0], "varying": len(matrix._varying)}
+    counts["misses"] = int(matrix.misses.sum())
+    return settings | shape | counts | record.network | {"source": source, "matrix": matrix}
+
+
+def _rounds(run: Measurements, delta: float) -> Iterator[Row]:
+    """Those of active learning, each with its audit's bound."""
+    points = run.values["points"]
+    for strategy, rounds in run.values["rounds"].items():
+        for found in rounds:
+            strata = tuple(Stratum(**stratum) for stratum in found["strata"])
+            yield {
+                **{k: v for k, v in asdict(run.settings).items() if v is not None},
+                "points": points,
+                "strategy": strategy,
+                **{name: found[name] for name in ("labels", "error", "test_error")},
+                "audit_labels": sum(stratum.labels for stratum in strata),
+                "bound": _round_up((found["known_errors"] + _max_errors(strata, delta)) / points),
+                **dict.fromkeys(("picked", "pseudo_risk", "disputed"), math.nan),
+                **found.get("selection", {}),
+            }
+
+
+def _bounds(matrix: LossMatrix, m: int, delta: float) -> Bounds:
+    if not isinstance(matrix, LossMatrix):
+        return risk_bounds(matrix, m, delta=delta)
+    key = array_digest(*map(np.asarray, vars(matrix).values())), m, delta
+    if key not in _known_bounds:
+        _known_bounds[key] = risk_bounds(matrix, m, delta=delta)
+    return _known_bounds[key]
+
+
+def _round_up(bound: float) -> float:
+    return math.ceil(bound * 1e4) / 1e4

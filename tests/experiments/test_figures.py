@@ -1,0 +1,48 @@
+import re
+from html import unescape
+from urllib.parse import unquote
+
+import mistune
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+from hcnb import experiments
+from hcnb._run import plan
+
+
+def save(name, notebook, folder, **given):
+    params = plan.read_plan("default", {"output_dir": folder} | given)[notebook]
+    experiments.save_figure(Figure(figsize=(1, 1)), name, params)
+
+
+def test_several_seeds_get_a_curve_each():
+    table = pd.DataFrame({"seed": [0, 0, 1, 1], "labels": [3, 6] * 2, "bound II": [4, 3, 2, 1]})
+    experiments.plot_bounds(axes := Figure().subplots(), table)
+    assert [[*line.get_ydata()] for line in axes.lines] == [[4, 3], [2, 1]]
+    assert axes.get_legend_handles_labels()[1] == ["bound II"]
+
+
+def test_the_index_names_the_last_maker_of_each_figure_and_no_path(tmp_path):
+    save("one", "theory", tmp_path, trials=7)
+    save("two", "theory", tmp_path, trials=7)
+    (tmp_path / "figures" / "holiday.png").write_text("not a picture")
+    save("two", "mnist", tmp_path, sigma=0.25)
+    _, mnist, theory = (text := (tmp_path / "index.md").read_text()).split("\n## ")
+    assert mnist.startswith("mnist.ipynb") and '"sigma": 0.25' in mnist and "two.png" in mnist
+    assert '"trials": 7' in theory and "one.png" in theory and "two.png" not in theory
+    assert "holiday" not in text and tmp_path.name not in text
+
+
+def test_a_figures_name_stays_text_in_a_working_link(tmp_path):
+    save(name := "a (copy) <b> [x]_#%20", "theory", tmp_path)
+    page = mistune.html((tmp_path / "index.md").read_text())
+    link, text = re.search(r'<a href="([^"]*)">([^<]*)</a>', page).groups()
+    assert (tmp_path / unquote(link)).is_file() and unescape(unescape(text)) == name
+
+
+def test_a_users_own_index_is_kept(tmp_path):
+    (tmp_path / "index.md").write_text("mine")
+    with pytest.warns(UserWarning, match="is not hcnb's"):
+        save("one", "theory", tmp_path)
+    assert (tmp_path / "index.md").read_text() == "mine"

@@ -1,0 +1,143 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hcnb
+from hcnb import _files, experiments
+from hcnb._run import plan
+from hcnb._run.jobs import make_jobs
+from hcnb.experiments import _data, _long_runs, _mlp, _pipeline
+from hcnb.experiments._settings import STUDIES, Settings, Variant
+from tests.posterior.models import points, relu_network
+
+
+@pytest.fixture
+def read(tmp_path):
+    (file := tmp_path / "ablations.yaml").write_text("study: all\ndevice: cpu")
+
+    def read(**given):
+        return plan.read_plan(str(file), {"output_dir": tmp_path} | given)["ablations"]
+
+    return read
+
+
+@pytest.fixture
+def small(read, data_dir):
+    return lambda study, **given: read(
+        **{"data_dir": data_dir, "checkpoints": 60, "epochs": 2, "draws": 8, "seed": 0} | given,
+        study=study,
+    )
+
+
+def test_the_jobs_share_out_exactly_the_runs_of_the_whole_notebook(read):
+    def wanted(params):
+        return [(n, s) for n, d in params.designs.items() for s in d.runs(params.dataset, "digest")]
+
+    for params in read(), read(dataset="mnist-5k"), read(checkpoints="30 40", seed=[4, 5], draws=9):
+        *parts, whole = make_jobs({"ablations": params})
+        shared_out = [run for part in parts for run in wanted(part.parameters)]
+        assert sorted(map(repr, shared_out)) == sorted(map(repr, wanted(whole.parameters)))
+        assert len({part.name for part in parts}) == len(parts)
+
+
+def test_overrides_do_not_replace_the_setting_that_a_study_varies(read):
+    designs = read(sigma=0.5, epochs=3, draws=9, checkpoints=[30, 40]).designs
+    assert designs["sigma"].sigmas == STUDIES["sigma"].sigmas
+    assert (designs["epochs"].epochs, designs["epochs"].draws) == (STUDIES["epochs"].epochs, 1)
+    assert (designs["m"].checkpoints, designs["seeds"].checkpoints) == ((40,), (30, 40))
+    assert (designs["active"].sigmas, designs["active"].epochs) == ((0.5,), (3,))
+
+
+def test_a_variant_reshapes_the_network_and_the_sample(small):
+    data = experiments.load_data("mnist", params := small("m"))
+    settings = Settings("mnist", data.digest, 60, 2, 1e-4, 8, 0)
+    plain, same, batched, narrow, test = (
+        _pipeline.compute_record(data, replace(settings, variant=variant), params)[0]
+        for variant in (None, Variant(), Variant(batch=7), Variant(2, 30), Variant(points="test"))
+    )
+    assert len({record.network["largest_hessian"] for record in (plain, batched, narrow)}) == 3
+    assert np.array_equal(plain.matrix, same.matrix) and same.pool is None
+    assert np.array_equal(test.matrix, np.asarray(plain.matrix)[200:])
+    assert test.network["error"] == plain.network["test_error"]
+    model = _pipeline.train_checkpoint(data, narrow.settings, params).model
+    assert [len(layer.bias) for layer in model[::2]] == [30, 30, 1]
+
+
+def test_only_a_selected_study_takes_the_overrides(small):
+    params = small("m", recompute=True)
+    asked = [("m", params), ("m", params, True), ("seeds", params)]
+    firsts = [experiments.study(*arguments).iloc[0] for arguments in asked]
+    assert [(run.labels, run.source) for run in firsts] == [
+        (60, "computed"),
+        *[(500, "recorded")] * 2,
+    ]
+
+
+def test_the_baselines_are_measured_and_recorded(small):
+    params = small("baselines", epochs=30)
+    runs = [
+        experiments.study("baselines", replace(params, recompute=again)).iloc[0]
+        for again in (False, False, True)
+    ]
+    assert [run.baseline_source for run in runs] == ["computed", "recorded", "cached"]
+    run, again, _ = runs
+    assert run.posteriors == again.posteriors and run.test_errors / 50 == run.test_error
+    assert run.ramp_loss >= run.training_errors / 60 == run.training_error
+
+
+def test_sampled_errors_estimate_the_mean_of_the_plain_matrix():
+    data = points(40)
+    posterior = hcnb.fit_posterior(relu_network(1), data, sigma=0.3)
+    plain = np.asarray(hcnb.loss_matrix(posterior, data, 100, seed=2, method="plain")).mean(axis=0)
+    sampled = np.array(_long_runs._sampled_errors(posterior, data, 100, 2000, seed=2)) / 2000
+    assert plain.std() > 0.04 and np.abs(sampled - plain).max() < 0.04
+
+
+def test_the_variances_are_those_of_the_posterior():
+    model = relu_network(1)
+    count = sum(weight.numel() for weight in model.parameters())
+    found = _long_runs._variances(hcnb.fit_posterior(model, points(40), sigma=0.01))
+    assert found == pytest.approx({"sum": count * 1e-4, "sum_of_logs": count * np.log(1e-4)})
+
+
+@given(st.integers(0, 10**6), st.integers(1, 6))
+def test_a_coreset_batch_is_the_first_points_that_frank_wolfe_picks(seed, count):
+    rng = np.random.default_rng(seed)
+    losses = rng.random((15, 12)) < rng.random((15, 1)) ** 3
+    for m in range(1, 20 * count + 1):
+        expected = np.flatnonzero((fit := hcnb.frank_wolfe(losses, m)).weights)
+        if len(expected) == count or fit.residual < 1e-13:
+            break
+    assert _long_runs._first_picked(losses, count).tolist() == expected.tolist()
+    assert _long_runs._first_picked(0 * losses, count).size == 0
+
+
+def test_active_learning_buys_new_training_labels_at_equal_counts(small, monkeypatch):
+    monkeypatch.setattr(_long_runs, "_ROUNDS", 2)
+    seen, select = [], _pipeline.labelled_points
+    monkeypatch.setattr(_pipeline, "labelled_points", lambda *a: seen.append(a[2]) or select(*a))
+    rounds = experiments.study("active", small("active", draws=40))
+    assert rounds.labels.tolist() == [len({*each}) for each in seen] == [6, 33, 60] * 3
+    assert max(map(max, seen)) < 200, "a label of the test split was bought"
+    assert seen[0] == seen[3] == seen[6] == seen[2][:6] == _mlp.nested_subset(200, 6, 0).tolist()
+    assert len({(*each,) for each in seen[2::3]}) == 3 and 0 < rounds.picked[0] <= 27
+    # The audit of so small a pool reads every label, so its bound is the error.
+    assert rounds.bound.tolist() == pytest.approx(rounds.error.tolist(), abs=2e-4)
+
+
+def test_the_long_run_starts_with_the_draws_of_figure_1(read):
+    long = experiments.study("draws", read()).matrix[0]
+    first, whole = long.first_draws(7000), experiments.study("baselines", read()).matrix[3]
+    shared = np.isin(first._varying, whole._varying)
+    assert long.shape[1] >= 28_000 and shared.sum() == len(whole._varying)
+    assert np.array_equal(first._bits[shared], whole._bits)
+
+
+def test_a_missing_record_is_named_and_never_downloaded_for_the_claims(read, monkeypatch, tmp_path):
+    monkeypatch.setattr(_files, "RECORDS", tmp_path)
+    monkeypatch.delattr(_data, "download")
+    with pytest.raises(OSError, match=r"labels1000.* is missing: `hcnb run paper` makes it"):
+        experiments.study("active", read(), recorded=True)

@@ -1,0 +1,77 @@
+import re
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+from hcnb import _files
+from hcnb._run import plan
+
+NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_touches_no_private_name(path):
+    code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
+    modules = set(re.findall(r"^(?:from|import) (hcnb\S*)", code, re.M))
+    assert modules <= {"hcnb", "hcnb.experiments", "hcnb.uniform"}
+    assert re.findall(r"(?:\w\.|[)\]]\.|import .*\b)_\w+", code) == []
+
+
+def test_the_readmes_table_is_part_of_the_generated_one_which_is_the_notebooks():
+    def rows(page):
+        text = (_files.SHIPPED / page).read_text("utf-8")
+        return re.findall(r"^\|.*\| (?:reproduces|in part|does not) \|$", text, re.M)
+
+    short, whole = rows("README.md"), rows("outputs/claims.md")
+    assert len(short) >= 5 and {*short} < {*whole}
+    shown = plan.read_notebook("ablations").cells[-1].outputs[-1].data["text/html"]
+    verdicts = re.findall(r"<td>(reproduces|in part|does not)</td>", shown)
+    assert verdicts == [row.split(" | ")[-1].removesuffix(" |") for row in whole]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_committed_executed(path):
+    """nbval passes a notebook with no outputs, whatever it computes."""
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    strict = [c for c in cells if "nbval-ignore-output" not in c.metadata.get("tags", ())]
+    assert sum(any(o.output_type != "display_data" for o in c.outputs) for c in strict) >= 5
+    assert not any(o.get("name") == "stderr" for cell in cells for o in cell.outputs)
+    assert path.stat().st_size < 1e6
+    assert list(papermill.inspect_notebook(path)) == list(plan.defaults(path.stem))
+
+
+def test_nbval_fails_when_a_bound_moves(tmp_path):
+    notebook = plan.read_notebook("mnist")
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    table = next(cell for cell in code if "experiments.paper_scale" in cell.source)
+    moved = "from hcnb._bounds import bounds as b; f = b._split_bound\n"
+    moved += "b._split_bound = lambda *arguments: f(*arguments) + 0.01\n"
+    moved += "experiments._runs._known_bounds.clear()"
+    notebook.cells = [*code[:2], table, nbformat.v4.new_code_cell(moved), table.copy()]
+    notebook.cells[-1].id = "moved"
+    nbformat.write(notebook, tmp_path / "moved.ipynb")
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "moved.ipynb"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 failed, 4 passed" in done.stdout and "moved.ipynb::Cell 4" in done.stdout
+
+
+def test_the_verdicts_follow_the_results():
+    cells = plan.read_notebook("ablations").cells
+    rule = next(c.source for c in cells if c.source.startswith("claims = {}")).split("\nmnist")[0]
+    judge = next(c.source for c in cells if "CIFAR-100: bound I is below 1" in c.source)
+
+    def verdicts(first, whole, second):
+        columns = {"first term": first, "bound I": whole, "bound II": second}
+        cifar = pd.DataFrame({"labels": [500, 2500, 4000, 10000], "coreset": 150, **columns})
+        exec(rule + judge, names := {"cifar": cifar, "RISKS": [*columns], "on_both": lambda *_: 0})
+        return [verdict for _, verdict in names["claims"].values()][:2]
+
+    low, crossing, high = [0.9] * 4, [1.3, 1.2, 1.1, 0.9], [1.1] * 4
+    assert verdicts(low, low, crossing) == ["reproduces"] * 2
+    assert verdicts(low, crossing, low) == ["in part"] * 2
+    assert verdicts(crossing, crossing, high) == ["does not"] * 2
