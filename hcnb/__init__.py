@@ -16,11 +16,13 @@ from hcnb._labels.plan import plan_audit
 
 __version__ = "0.1.0"
 __all__ = [
+    "Audit",
     "Ellipsoid",
     "certify",
     "diagonal_hessian",
     "fit_posterior",
     "frank_wolfe",
+    "label_pool",
     "load",
     "loss_matrix",
     "plan_audit",
@@ -28,8 +30,10 @@ __all__ = [
     "uniform",
 ]
 
-# Loaded on first use, so that `import hcnb` does not load torch.
-_NEEDS_TORCH = {
+# Loaded on first use, so that `import hcnb` loads neither torch nor pandas.
+_LOADED_LATER = {
+    "Audit": "hcnb._labels.audit",
+    "label_pool": "hcnb._labels.pool",
     "certify": "hcnb._posterior.certify",
     "diagonal_hessian": "hcnb._posterior.hessian",
     "fit_posterior": "hcnb._posterior.posterior",
@@ -38,14 +42,16 @@ _NEEDS_TORCH = {
 
 if _TYPE_CHECKING:
     from hcnb import uniform
+    from hcnb._labels.audit import Audit
+    from hcnb._labels.pool import label_pool
     from hcnb._posterior.certify import certify
     from hcnb._posterior.hessian import diagonal_hessian
     from hcnb._posterior.losses import loss_matrix
     from hcnb._posterior.posterior import fit_posterior
 
 
-def load(source: _files.Location) -> _plan.AuditPlan | _certificate.Certificate:
-    """Open a certificate or an audit plan that `to_json` saved.
+def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Certificate":
+    """Open a certificate, an audit or an audit plan that `to_json` saved.
 
     Parameters
     ----------
@@ -57,8 +63,12 @@ def load(source: _files.Location) -> _plan.AuditPlan | _certificate.Certificate:
     >>> load(plan_audit(range(100), budget=10, seed=0).to_json()).seed
     0
     """
-    newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan)}
+    from hcnb._labels import audit
+
+    newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan, audit)}
     content = _files.parse_document(source, newest)
+    if content["format"] == audit.FORMAT:
+        return audit.Audit._from_content(content)
     if content["format"] == _plan.FORMAT:
         return _plan.AuditPlan._from_content(content)
     return _certificate.Certificate._from_content(content)
@@ -67,9 +77,9 @@ def load(source: _files.Location) -> _plan.AuditPlan | _certificate.Certificate:
 def __getattr__(name: str) -> object:
     if name in ("experiments", "uniform"):
         return _import_module(f"hcnb.{name}")
-    if name not in _NEEDS_TORCH:
+    if name not in _LOADED_LATER:
         raise AttributeError(f"module 'hcnb' has no attribute {name!r}")
-    return getattr(_import_module(_NEEDS_TORCH[name]), name)
+    return getattr(_import_module(_LOADED_LATER[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, its value and what is allowed."""
 
 import math
+import re
 import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -14,6 +15,10 @@ MAX_DRAWS = 1_000_000
 
 def brief(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:80]}..."
+
+
+def one_line(cause: object) -> str:
+    return " ".join(re.sub(r"^\[Errno \d+\] ", "", str(cause)).split())
 
 
 def refuse(name: str, value: object, allowed: str) -> ValueError:

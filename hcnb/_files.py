@@ -26,6 +26,10 @@ PARAMS = SHIPPED / "params"
 RECORDS = SHIPPED / "outputs" / "records"
 
 
+def shipped_names() -> list[str]:
+    return sorted(file.stem for file in PARAMS.glob("*.yaml"))
+
+
 def default_output_dir() -> Path:
     """The checkout's outputs/ from anywhere inside it, and ./outputs from anywhere else."""
     if scratch := os.environ.get("_HCNB_OUTPUT_DIR"):  # tests, which must start with no cache

@@ -1,9 +1,12 @@
+import json
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import hcnb
+from hcnb._run import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,3 +44,25 @@ def test_each_equations_code_is_where_the_guide_says():
     assert len(places) > 30
     for name, file in places:
         assert re.search(rf"(def|class) {name}\b", (ROOT / file).read_text("utf-8")), (name, file)
+
+
+def test_the_worked_example_goes_from_a_csv_file_to_a_verdict(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "few-labels.md").read_text("utf-8")
+    start, ask, add, status = (line.split() for line in re.findall("^hcnb (audit .*)", page, re.M))
+    rows = "".join(f"img-{n},cat,{n / 2000}\n" for n in range(2000))
+    Path("predictions.csv").write_text(f"id,prediction,confidence\n{rows}")
+    assert cli.main(start) == 0
+    while hcnb.load("audit.json").verdict == "open":
+        assert cli.main(ask) == 0
+        pd.read_csv("batch.csv").assign(label="cat").to_csv("batch.csv", index=False)
+        assert cli.main(add) == 0
+    assert cli.main(status) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["verdict"] == "certified"
+
+
+def test_the_comparison_recipe_bounds_the_true_difference():
+    exec(next(code for code in EXAMPLES if "differ" in code), names := {})
+    a, b, truth = (names[name] for name in ("a", "b", "truth"))
+    assert 0 < names["gain"] < (b != truth).mean() - (a != truth).mean()
+    assert names["audit"].labels < len(names["differ"]) / 10

@@ -16,6 +16,15 @@ FORMAT, VERSION = "hcnb-certificate", 2
 _MAX_NAMES_SHOWN = 12
 
 
+def percent(delta: float) -> str:
+    """1 - delta in decimals, so that it is not rounded in our favour."""
+    return f"{(100 * (1 - Decimal(repr(delta)))).normalize():f}"
+
+
+def rounded(bound: float, rounding: str = ROUND_CEILING) -> Decimal:
+    return Decimal(repr(float(bound))).quantize(Decimal("0.0001"), rounding)
+
+
 def no_effect_note(names: list[str]) -> str:
     shown, more = ", ".join(names[:_MAX_NAMES_SHOWN]), len(names) - _MAX_NAMES_SHOWN
     return (
@@ -44,11 +53,9 @@ class Certificate:
         chance = f"its {settings['draws']:,} random draws of the weights"
         if self._facts["audit"]["size"]:
             chance += " and their spot checks"
-        # Decimals, so that neither the confidence nor the bound is rounded in our favour.
-        confidence = (100 * (1 - Decimal(repr(settings["delta"])))).normalize()
-        bound = Decimal(self.bounds.direct).quantize(Decimal("0.0001"), ROUND_CEILING)
+        confidence, bound = percent(settings["delta"]), rounded(self.bounds.direct)
         return self._saved_guarantee or (
-            f"With probability at least {confidence:f}% over {chance}, the randomised network "
+            f"With probability at least {confidence}% over {chance}, the randomised network "
             f"(the trained weights plus Gaussian noise of standard deviation at most "
             f"{settings['sigma']!r}) has an expected 0-1 error of at most {bound} on the "
             f"{points:,} given points. This reads all {points:,} labels, and says nothing about "

@@ -30,6 +30,12 @@ def kl_upper(q: float, c: float) -> float:
     return upper_root(lambda x: rel_entr(q, x) + rel_entr(1 - q, 1 - x) - c, q)
 
 
+def log_growth(bets: np.ndarray, payoffs: np.ndarray) -> np.ndarray:
+    """By bet and payoff: how wealth grows when that share of it is staked on a fair game."""
+    with np.errstate(divide="ignore"):  # a payoff of 0 ruins the all-in bet
+        return np.log(1 - bets[:, None] + bets[:, None] * payoffs)
+
+
 def mean_upper(samples: np.ndarray, delta: float) -> float:
     """The direct bound: at least the samples' expectation, with probability 1 - delta.
 
@@ -42,9 +48,7 @@ def mean_upper(samples: np.ndarray, delta: float) -> float:
     values, counts = np.unique(np.clip(samples, 0, 1), return_counts=True)
 
     def log_evidence(u: float) -> float:
-        factors = 1 - _BETS[:, None] + _BETS[:, None] * (1 - values) / (1 - u)
-        with np.errstate(divide="ignore"):  # a loss of 1 ruins the all-in bet
-            wealth = (np.log(factors) * counts).sum(axis=1)
+        wealth = (log_growth(_BETS, (1 - values) / (1 - u)) * counts).sum(axis=1)
         return float(np.logaddexp.reduce(wealth + np.log(_BET_WEIGHTS))) + math.log(delta)
 
     return upper_root(log_evidence, 0.0)

@@ -111,7 +111,7 @@ def _affine_coordinates(polytope: Polytope) -> np.ndarray | None:
     """The e_n - L / sigma in an orthonormal basis of their span; None if its rank is unclear."""
     offsets = _offsets(polytope)
     if len(offsets) < offsets.shape[1]:  # the same inner products, in fewer dimensions
-        offsets = np.linalg.qr(offsets.T, mode="r").T
+        offsets = np.transpose(np.linalg.qr(offsets.T, mode="r"))
     values, axes = _right_singular(offsets)
     scale = math.sqrt(len(polytope.rows))
     clear = values > _CLEAR * scale

@@ -151,7 +151,7 @@ def _read_only(values: ArrayLike) -> np.ndarray:
     return array
 
 
-_MAX_LABELS = 100_000
+MAX_LABELS = 100_000
 # By expected error: the share of the points in the doubtful stratum, and its share of the labels.
 _DESIGNS = np.array([(0.03, 0.10, 0.30), (0.15, 0.40, 0.60), (0.50, 0.70, 0.75)])
 
@@ -195,9 +195,9 @@ def plan_audit(
     >>> plan.bound(errors=np.zeros(100, bool))
     0.036
     """
-    budget = whole_number("budget", budget, maximum=_MAX_LABELS)
+    budget = whole_number("budget", budget, maximum=MAX_LABELS)
     seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
-    scores = _checked_confidence(confidence)
+    scores = checked_confidence(confidence)
     check_same_order(confidence=confidence, labelled=labelled)
     warn_if_shuffled("confidence", confidence)
     pool = np.flatnonzero(~_labelled_mask(labelled, len(scores)))
@@ -244,7 +244,7 @@ def _two_strata(
     return [(pool[doubtful], labels), (pool[~doubtful], budget - labels)]
 
 
-def _checked_confidence(confidence: Any) -> np.ndarray:
+def checked_confidence(confidence: Any) -> np.ndarray:
     allowed = f"confidence must be one number for each point, for 1 to {MAX_POINTS:,} points"
     shape = getattr(confidence, "shape", None)
     if shape is None:

@@ -82,7 +82,7 @@ def certify(
     >>> model, data = nn.Linear(2, 2), (torch.eye(2), [0, 1])
     >>> model.weight.data = 5 * torch.eye(2)
     >>> round(certify(model, data, data, draws=100).bounds.direct, 3)
-    0.034
+    0.036
     """
     settings: dict[str, Any] = {
         "sigma": non_negative("sigma", sigma),

@@ -88,8 +88,8 @@ def _add_batch(
                 squared = gradient.square()
                 totals[name] += squared.T @ squared_inputs if kind == "weight" else squared.sum(0)
         stacks = per_point_gradients(replica, others, inputs, factor, budget) if others else ()
-        for gradients in stacks:
-            for name, gradient in gradients.items():
+        for stack in stacks:
+            for name, gradient in stack.items():
                 totals[name] += gradient.square().sum(dim=0)
 
 

@@ -22,7 +22,8 @@ _ROOT_HALF_BITS = int(_f32(math.sqrt(0.5)).view(np.int32))
 # Each process compiles the kernel, because numba's cache is a pickle with no checksum. Its helpers
 # compile sooner without the wrappers that would let Python call them.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "nogil": True}
-_helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **_OPTIONS)
+_OPTIONS |= {"no_cfunc_wrapper": True}
+_helper = numba.njit(**_OPTIONS | {"no_cpython_wrapper": True, "_nrt": False})
 
 
 class Stream(IntEnum):
@@ -89,7 +90,7 @@ def _box_muller(integers: np.ndarray, normals: np.ndarray) -> None:
         normals[LANES + lane] = radius * (_f32(2) * sin * cos)
 
 
-@numba.njit(no_cfunc_wrapper=True, **_OPTIONS)
+@numba.njit(**_OPTIONS)
 def perturb(states: np.ndarray, mean: np.ndarray, std: np.ndarray, out: np.ndarray) -> None:
     """Write mean + std * N(0, 1) to `out`, using up `states` from `lane_states`.
 

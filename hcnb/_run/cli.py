@@ -1,6 +1,7 @@
 """The `hcnb` command."""
 
 import argparse
+import json
 import signal
 import sys
 import threading
@@ -9,9 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hcnb import __version__, _files
+from hcnb._checks import one_line
 from hcnb._files import atomic_write
-from hcnb._run import plan, runner
-from hcnb._run.worker import one_line
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run", allow_abbrev=False, help="run the notebooks with papermill and redraw the figures"
     )
-    names = ", ".join(plan.shipped_names())
+    names = ", ".join(_files.shipped_names())
     run.add_argument("params", metavar="PARAMS", help=f"a YAML file, or a shipped name: {names}")
     run.add_argument("--out", metavar="DIR", help="where everything is written (default: outputs)")
     run.add_argument("--data", metavar="DIR", help="where the data is (default: $HCNB_DATA)")
@@ -35,7 +35,37 @@ def _parser() -> argparse.ArgumentParser:
         "copy", allow_abbrev=False, help="copy the notebooks and parameter files out, to edit them"
     )
     copy.add_argument("folder", metavar="DIR", type=Path, help="existing files are kept")
+    _add_audit(commands.add_parser("audit", help="bound a model's error from a few labels"))
     return parser
+
+
+def _add_audit(parser: argparse.ArgumentParser) -> None:
+    steps = parser.add_subparsers(dest="step", required=True)
+    start, ask, add, status = (
+        steps.add_parser(name, allow_abbrev=False, help=text, description=text)
+        for name, text in {
+            "start": "begin an audit of a frozen model's predictions",
+            "next": "write the next ids to label",
+            "add": "take a labelled batch, and print the status",
+            "status": "print the bounds and the verdict",
+        }.items()
+    )
+    columns = "with the columns id, prediction and confidence"
+    start.add_argument("predictions", metavar="PREDICTIONS.csv", type=Path, help=columns)
+    for step in start, ask, add, status:
+        step.add_argument("state", metavar="STATE.json", type=Path, help="keeps the audit")
+    start.add_argument("--target", metavar="T", type=float, help="the error to certify, as 0.05")
+    start.add_argument("--delta", metavar="D", type=float, default=0.05, help="default: 0.05")
+    start.add_argument("--seed", metavar="S", type=int, help="default: a fresh one; never reuse it")
+    start.add_argument("--known", metavar="LABELS.csv", type=Path, help="labels that you have")
+    ask.add_argument("count", metavar="COUNT", type=_count)
+    for step in ask, add:
+        columns = "with the columns id and label; write cannot-label where there is none"
+        step.add_argument("batch", metavar="BATCH.csv", type=Path, help=columns)
+    for step in start, add:
+        text = "a class that the model never predicts; repeat it for more"
+        step.add_argument("--class", dest="classes", metavar="NAME", action="append", help=text)
+    status.add_argument("--json", action="store_true", help="print the numbers as JSON")
 
 
 def _count(text: str) -> int:
@@ -53,7 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"hcnb: {one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("hcnb: interrupted; the same command resumes from the cache", file=sys.stderr)
+        resumes = "; the same command resumes from the cache" * (arguments.command == "run")
+        print(f"hcnb: interrupted{resumes}", file=sys.stderr)
         return 130
 
 
@@ -61,6 +92,11 @@ def _act(arguments: argparse.Namespace) -> int:
     if arguments.command == "copy":
         _copy_shipped(arguments.folder.expanduser())
         return 0
+    if arguments.command == "audit":
+        print(_audit(arguments))
+        return 0
+    from hcnb._run import plan, runner  # Dask and Jupyter take seconds to load
+
     flags = {"output_dir": arguments.out, "data_dir": arguments.data}
     overrides = {name: value for name, value in flags.items() if value is not None}
     checked = plan.read_plan(arguments.params, overrides)
@@ -68,6 +104,23 @@ def _act(arguments: argparse.Namespace) -> int:
         runner.list_jobs(checked)
         return 0
     return 0 if runner.run(checked, arguments.workers, arguments.scheduler) else 1
+
+
+def _audit(given: argparse.Namespace) -> str:
+    from hcnb._labels import spreadsheets
+
+    if given.step == "start":
+        settings = {name: getattr(given, name) for name in ("target", "delta", "seed")}
+        files = given.predictions, given.state, given.known
+        return str(spreadsheets.start(*files, given.classes or (), **settings))
+    if given.step == "next":
+        count = spreadsheets.write_batch(given.state, given.count, given.batch)
+        return f"Wrote {count:,} ids to {given.batch}."
+    if given.step == "add":
+        return spreadsheets.add(given.state, given.batch, given.classes or ())
+    audit = spreadsheets.load(given.state)
+    names = "upper", "lower", "labels", "verdict", "labels_needed"
+    return json.dumps({name: getattr(audit, name) for name in names}) if given.json else str(audit)
 
 
 @contextmanager

@@ -78,10 +78,6 @@ def _check_limits(text: str) -> None:
             raise _problem(event, f"its aliases expand it past the limit of {_MAX_BYTES:,} bytes")
 
 
-def shipped_names() -> list[str]:
-    return sorted(file.stem for file in _files.PARAMS.glob("*.yaml"))
-
-
 def read_notebook(name: str) -> nbformat.NotebookNode:
     return nbformat.read(_files.NOTEBOOKS / f"{name}.ipynb", as_version=4)
 
@@ -96,8 +92,8 @@ def read_plan(params: str, overrides: Mapping[str, Any]) -> dict[str, Parameters
     """`params` is a file or a shipped name. `overrides` take precedence over all that it says."""
     file = Path(params)
     if not file.is_file():
-        if params not in shipped_names():
-            known = ", ".join(shipped_names())
+        if params not in _files.shipped_names():
+            known = ", ".join(_files.shipped_names())
             raise ValueError(f"{params} is neither a parameter file nor a shipped name ({known})")
         file = _files.PARAMS / f"{params}.yaml"
     try:

@@ -19,10 +19,11 @@ from dask.system import CPU_COUNT
 from distributed import Client, Future, KilledWorker, LocalCluster, Security
 from distributed.system import MEMORY_LIMIT
 
+from hcnb._checks import one_line
 from hcnb._progress import format_duration
 from hcnb._run import worker
 from hcnb._run.jobs import TO_RUN, Job, JobStatus, lock, make_jobs
-from hcnb._run.worker import Outcome, Task, one_line
+from hcnb._run.worker import Outcome, Task
 from hcnb.experiments._parameters import Parameters, literals
 
 _POLL_SECONDS = 0.25

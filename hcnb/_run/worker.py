@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import subprocess
 import tempfile
@@ -24,6 +23,7 @@ from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from hcnb import _files
+from hcnb._checks import one_line
 from hcnb._files import PARTIAL_SUFFIX, write_text
 from hcnb._run import file_log, jobs
 from hcnb.experiments._parameters import literals
@@ -167,10 +167,6 @@ def _transport() -> Iterator[Config]:
     is_short = len(tempfile.gettempdir()) < 60  # a socket's path has at most about 100 bytes
     with tempfile.TemporaryDirectory(prefix="hcnb-", dir=None if is_short else "/tmp") as folder:
         yield Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
-
-
-def one_line(cause: object) -> str:
-    return " ".join(re.sub(r"^\[Errno \d+\] ", "", str(cause)).split())
 
 
 def _kill(managers: list[AsyncKernelManager]) -> None:

@@ -1,4 +1,4 @@
-"""The long runs of the two studies that yield no loss matrix: baselines and active learning."""
+"""The long runs of the studies that yield no loss matrix."""
 
 import json
 import sys
@@ -23,7 +23,7 @@ from hcnb._posterior.reading import Data
 from hcnb._posterior.runtime import environment, isolated
 from hcnb._posterior.sampler import Margins, PosteriorSampler
 from hcnb._progress import progress
-from hcnb.experiments import _mlp, _pipeline
+from hcnb.experiments import _label_budgets, _mlp, _pipeline
 from hcnb.experiments._data import Images
 from hcnb.experiments._parameters import RunParameters
 from hcnb.experiments._records import Measurements
@@ -42,7 +42,7 @@ def measure(
     study: str, data: Images, settings: Settings, params: RunParameters
 ) -> tuple[Measurements, bool]:
     """The measurements, and whether any was computed now."""
-    code = sys.modules[__name__], _pipeline, _mlp, _bounds, _labels, _posterior
+    code = sys.modules[__name__], _label_budgets, _pipeline, _mlp, _bounds, _labels, _posterior
     device, snapshots = _pipeline.pick_device(params.device), []
 
     def cached(compute: Callable[..., Values], *inputs: object) -> Values:
@@ -53,7 +53,13 @@ def measure(
         )
         return json.loads(saved["json"].item())
 
-    values = cached(_baseline) if study == "baseline" else _active(data, settings, cached)
+    if study == "budgets":
+        rules = {
+            rule: cached(_label_budgets.run_rule, rule)["runs"] for rule in _label_budgets.RULES
+        }
+        values = {"points": len(data.images), "delta": _label_budgets.DELTA, "rules": rules}
+    else:
+        values = cached(_baseline) if study == "baseline" else _active(data, settings, cached)
     is_new = any(snapshot.advanced for snapshot in snapshots)
     return Measurements(study, settings, values, environment(device)), is_new
 

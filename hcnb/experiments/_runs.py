@@ -124,6 +124,10 @@ def study(name: str, params: AblationParameters, recorded: bool = False) -> pd.D
             rows.append(_row(stored, source))
         elif stored.study == "baseline":  # it follows the record of the same network
             rows[-1] |= stored.values | {"baseline_source": source}
+        elif stored.study == "budgets":
+            shared = _settings_of(stored) | {"delta": stored.values["delta"], "source": source}
+            for rule, own in stored.values["rules"].items():
+                rows += [shared | {"rule": rule} | row for row in own]
         else:
             rows += [row | {"source": source} for row in _rounds(stored, params.delta)]
     return pd.DataFrame(rows)
@@ -139,7 +143,7 @@ def risks(bounds: Bounds) -> pd.Series:
     Examples
     --------
     >>> float(risks(risk_bounds(np.zeros((2, 1000)), m=1))["direct"])
-    0.0036
+    0.0037
     """
     values = {name: getattr(bounds, name) for name in _RISK_NAMES}
     values |= {name: _round_up(values[name]) for name in GUARANTEES}
@@ -163,7 +167,7 @@ def add_bounds(runs: pd.DataFrame, delta: float) -> pd.DataFrame:
     Examples
     --------
     >>> add_bounds(study("m", params, recorded=True), delta=0.01)["direct"].tolist()
-    [0.1102]
+    [0.1101]
     """
     each = [_bounds(matrix, m, delta) for matrix, m in zip(runs.matrix, runs.labels, strict=True)]
     columns = pd.DataFrame(map(risks, each), runs.index)
@@ -288,6 +292,11 @@ def _row(record: Record, source: str) -> Row:
     return settings | shape | counts | record.network | {"source": source, "matrix": matrix}
 
 
+def _settings_of(run: Measurements) -> Row:
+    given = {name: value for name, value in asdict(run.settings).items() if value is not None}
+    return given | {"points": run.values["points"]}
+
+
 def _rounds(run: Measurements, delta: float) -> Iterator[Row]:
     """Those of active learning, each with its audit's bound."""
     points = run.values["points"]
@@ -295,8 +304,7 @@ def _rounds(run: Measurements, delta: float) -> Iterator[Row]:
         for found in rounds:
             strata = tuple(Stratum(**stratum) for stratum in found["strata"])
             yield {
-                **{k: v for k, v in asdict(run.settings).items() if v is not None},
-                "points": points,
+                **_settings_of(run),
                 "strategy": strategy,
                 **{name: found[name] for name in ("labels", "error", "test_error")},
                 "audit_labels": sum(stratum.labels for stratum in strata),

@@ -132,7 +132,7 @@ class Settings:
 
 class Run(NamedTuple):
     settings: Settings
-    study: str | None = None  # "baseline" or "active", where it yields no loss matrix
+    study: str | None = None  # "baseline", "active" or "budgets", where it yields no loss matrix
 
     @property
     def file_name(self) -> str:
@@ -225,4 +225,5 @@ STUDIES = {
         (500, 3000, 10000, 30000), draws=1000, measures="baseline", matrix_draws=7000
     ),
     "active": Design((1000,), (0, 1, 2), (60,), (1e-2,), draws=200, measures="active"),
+    "budgets": Design((30000,), (0, 1, 2), (30,), (1e-2,), draws=50, measures="budgets"),
 }

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -141,3 +142,14 @@ def test_a_missing_record_is_named_and_never_downloaded_for_the_claims(read, mon
     monkeypatch.delattr(_data, "download")
     with pytest.raises(OSError, match=r"labels1000.* is missing: `hcnb run paper` makes it"):
         experiments.study("active", read(), recorded=True)
+
+
+def test_each_rule_spends_each_budget_and_the_target_run_ends(small, monkeypatch):
+    monkeypatch.setattr(_mlp, "build_mlp", partial(_mlp.build_mlp, 1, 20))
+    runs = experiments.study("budgets", params := small("budgets"))
+    fixed, (aimed,) = runs[runs.target.isna()], runs[runs.target.notna()].itertuples()
+    assert fixed.labels.tolist() == [6, 20, 60] * 3 and fixed.error.nunique() > 3
+    assert (fixed.mean_bound > fixed.error).all() and aimed.bound >= aimed.error
+    again = experiments.study("budgets", params)
+    assert again.drop(columns="source").equals(runs.drop(columns="source"))
+    assert set(again.source) == {"recorded"}

@@ -1,201 +1,152 @@
 import json
-from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import binom
 
 import hcnb
-from tests.bounds.test_strata import obvious_bound
+from hcnb._labels.sequential import labels_to_certify
 
-# Written by the first release that had plans. It is never regenerated.
-VERSION_1 = Path(__file__).parent / "audit-plan-v1.json"
-
-
-def pool(kind, points=1500):
-    rng = np.random.default_rng(1)
-    skill = rng.random(points)
-    wrong = rng.random(points) < 0.5 * (1 - skill) ** 6
-    rankings = {
-        "helpful": skill,
-        "useless": rng.normal(size=points),
-        "misleading": -skill,
-        "hiding every error": wrong + 0.1 * skill,
-        "two values": (skill > 0.5) * 1.0,
-        "all tied": np.ones(points),
-    }
-    return rankings[kind], wrong
+CONFIDENCE = np.random.default_rng(0).random(2000)
+WRONG = CONFIDENCE < 0.03
 
 
-@pytest.mark.parametrize(
-    "kind", ["helpful", "useless", "misleading", "hiding every error", "two values", "all tied"]
-)
-def test_coverage_by_trials(kind):
-    (confidence, wrong), trials, delta, known = pool(kind), 600, 0.2, {}
-    failures = 0
-    for seed in range(trials):
-        plan = hcnb.plan_audit(confidence, 80, labelled=range(100), seed=seed)
-        errors = wrong[plan.indices]
-        if (outcome := tuple(plan._strata(errors))) not in known:
-            known[outcome] = plan.bound(errors, wrong[:100].sum(), delta)
-        failures += known[outcome] < wrong.mean()
-    assert 0 < failures <= binom.ppf(0.999, trials, delta)
+def label(audit, count, wrong=WRONG):
+    audit.record({key: wrong[key] for key in audit.next(count)})
+    return audit
 
 
-def test_every_sample_of_a_stratum_is_equally_likely():
-    """With the enumeration over strata, this gives the coverage of a plan."""
-    plans = [hcnb.plan_audit(np.arange(6), 4, seed=s, design=(0.5, 0.5)) for s in range(2700)]
-    samples, counts = np.unique([plan.indices for plan in plans], axis=0, return_counts=True)
-    expected = [a + b for a, b in product(combinations(range(3), 2), combinations(range(3, 6), 2))]
-    assert [tuple(sample) for sample in samples] == expected and (abs(counts - 300) < 60).all()
+def state(audit):
+    return audit.lower, audit.upper, audit.labels, audit.verdict, audit.next(5), str(audit)
 
 
-@given(st.data(), st.integers(1, 40), st.sampled_from([None, "uniform", (0.01, 0.99), (0.9, 0.1)]))
-def test_any_budget_gives_distinct_fresh_points_and_a_possible_bound(data, points, design):
-    def each(values):
-        return np.array(data.draw(st.lists(values, min_size=points, max_size=points)))
-
-    confidence = each(st.sampled_from([-np.inf, 0, 0.5, 1, np.inf]))
-    wrong, labelled = each(st.booleans()), each(st.booleans()) & (np.arange(points) > 0)
-    budget = data.draw(st.integers(1, int((~labelled).sum())))
-    plan = hcnb.plan_audit(confidence, budget, labelled, seed=0, design=design)
-    assert len(set(plan.indices)) == budget and not labelled[plan.indices].any()
-    read = labelled | np.isin(np.arange(points), plan.indices)
-    bound = plan.bound(wrong[plan.indices], wrong[labelled].sum())
-    assert (wrong & read).mean() <= bound <= (wrong | ~read).mean()
+@pytest.mark.parametrize("confidence", [CONFIDENCE, -CONFIDENCE], ids=["good", "misleading"])
+def test_a_user_who_stops_at_the_best_moment_is_misled_with_probability_at_most_delta(confidence):
+    wrong, failures = CONFIDENCE < 0.1, np.zeros(2)
+    for seed in range(150):
+        audit, seen = hcnb.Audit(confidence, target=0.1, delta=0.2, seed=seed), []
+        for count in 20, 80, 400:
+            seen.append([label(audit, count, wrong).upper, audit.lower])
+        failures += min(seen)[0] < wrong.mean(), max(low for _, low in seen) > wrong.mean()
+    assert failures.sum() > 0 and (failures <= 0.2 * 150).all()
 
 
-def test_a_helpful_ranking_beats_uniform_sampling():
-    wrong = np.arange(5000) < 150
-
-    def mean_bound(**options):
-        plans = [hcnb.plan_audit(np.arange(5000), 300, seed=s, **options) for s in range(30)]
-        return np.mean([plan.bound(wrong[plan.indices]) for plan in plans])
-
-    assert mean_bound() - 0.03 < 0.8 * (mean_bound(design="uniform") - 0.03)
-
-
-def test_the_doubtful_stratum_widens_with_the_expected_error():
-    def sizes(confidence, **options):
-        return hcnb.plan_audit(confidence, 100, **options)._stratum_sizes
-
-    assert sizes(np.linspace(0.99, 1, 1000)) == sizes(np.arange(1000)) == (100, 900)
-    assert sizes(np.linspace(0, 1, 1000)) == sizes(range(1000), design=(0.7, 0.75)) == (700, 300)
+@settings(max_examples=20)
+@given(st.randoms(), st.integers(1, 60))
+def test_batches_order_repeats_and_saving_change_nothing(random, size):
+    audit, whole = (hcnb.Audit(CONFIDENCE, target=0.1, seed=1) for _ in range(2))
+    ids = audit.next(100)
+    assert ids == audit.next(100)
+    random.shuffle(ids)
+    for start in range(0, 100, size):
+        audit.record(pd.Series(WRONG)[ids[max(0, start - 3) : start + size]])
+        audit = hcnb.load(audit.to_json())
+    assert state(audit) == state(label(whole, 100))
 
 
-def test_leaving_out_the_known_errors_gets_a_warning():
-    plan = hcnb.plan_audit(np.arange(100), 10, labelled=torch.arange(50))
-    with pytest.warns(UserWarning, match="only if all 50 labelled points"):
-        assert plan.bound(torch.zeros(10)) == plan.bound(np.zeros(10), known_errors=0)
+def test_labels_wait_for_a_gap_so_holding_back_the_errors_gains_nothing():
+    audit = hcnb.Audit(CONFIDENCE, seed=0)
+    ids = audit.next(300)
+    gaps = [key for key in ids if WRONG[key]]
+    audit.record({key: False for key in ids if not WRONG[key]})
+    assert audit.upper == label(hcnb.Audit(CONFIDENCE, seed=0), ids.index(gaps[0])).upper
+    assert audit.next(len(gaps)) == gaps and f"starting with id {gaps[0]}" in str(audit)
 
 
-def test_the_seed_is_fresh_unless_given():
-    first, second = (hcnb.plan_audit(np.arange(1000), 50) for _ in "12")
-    assert first.seed != second.seed and not np.array_equal(first.indices, second.indices)
-    same = hcnb.plan_audit(torch.arange(1000.0, requires_grad=True), 50, seed=first.seed)
-    assert np.array_equal(same.indices, first.indices)
-    with pytest.raises(ValueError, match="read-only"):
-        first.indices[0] = 1
+def test_a_skipped_item_counts_against_both_bounds_until_it_is_labelled():
+    audit, as_0, as_1 = (hcnb.Audit(CONFIDENCE, seed=0) for _ in range(3))
+    first = audit.next(4)
+    audit.skip(first), as_0.record(dict.fromkeys(first, 0)), as_1.record(dict.fromkeys(first, 1))
+    for each in audit, as_0, as_1:
+        label(each, 200)
+    assert (audit.lower, audit.upper, audit.labels) == (as_0.lower, as_1.upper, 200)
+    audit.record(dict.fromkeys(first, 0))
+    assert state(audit) == state(as_0)
 
 
-def test_the_posteriors_risk_is_covered_through_the_pseudo_risk():
-    rng, points, draws, delta = np.random.default_rng(0), 300, 60, 0.2
-    flips, wrong = rng.random(points) * (np.arange(points) < 120), np.arange(points) >= 270
-    risk = np.where(wrong, 1 - flips, flips).mean()  # flips and errors are disjoint: no give
-    failures = alone = 0
-    for seed in range(100):
-        plan = hcnb.plan_audit(-flips, 60, seed=seed)
-        errors, pseudo = wrong[plan.indices], rng.random((points, draws)) < flips[:, None]
-        bound = plan.bound(errors, delta=delta, pseudo_losses=pseudo)
-        failures, alone = failures + (bound < risk), alone + (plan.bound(errors, 0, delta) < risk)
-    assert failures <= 100 * delta < alone
-    halves = hcnb.risk_bounds(pseudo, 1, delta=delta / 2).direct, plan.bound(errors, 0, delta / 2)
-    assert bound == pytest.approx(sum(halves))
+def test_known_labels_count_exactly_and_a_whole_pool_gives_its_mean():
+    losses = dict(zip("abcde", [1, 0.5, 0, 0.25, 0], strict=True))
+    audit = hcnb.Audit(range(5), [*losses], target=0.35, known={"a": 1, "b": 0.5})
+    assert (audit.lower, audit.upper, sorted(audit.next(9))) == (0.3, 0.9, [*"cde"])
+    audit.record(losses)
+    assert state(audit)[:5] == (0.35, 0.35, 3, "certified", []) and "mean loss" in str(audit)
+    assert hcnb.Audit([1], known={0: True}, target=0.5).verdict == "refuted"
 
 
-def test_a_plan_saves_and_loads_and_is_never_overwritten(tmp_path):
-    confidence, wrong = pool("helpful")
-    plan, file = hcnb.plan_audit(confidence, 80, range(9)), tmp_path / "plan.json"
-    text, errors = plan.to_json(file), wrong[plan.indices]
-    plan.to_json(file)
-    with pytest.raises(ValueError, match=r"plan\.json already holds something else"):
-        hcnb.plan_audit(confidence, 80).to_json(file)
-    reformatted = json.dumps(json.loads(text), indent=4, sort_keys=True).replace("\n", "\r\n")
-    (tmp_path / "edited.json").write_bytes(reformatted.encode("utf-8-sig"))
-    for source in (file, str(file), text, tmp_path / "edited.json"):
-        again = hcnb.load(source)
-        assert (again.seed, again.indices.tolist()) == (plan.seed, plan.indices.tolist())
-        assert again.bound(errors, 2) == plan.bound(errors, 2)
+def test_a_reused_seed_does_not_lead_back_to_the_first_audits_items():
+    first = hcnb.Audit(np.ones(20_000), seed=0).next(100)
+    wrong = ~np.isin(np.arange(20_000) // 100, np.array(first) // 100)
+    second = hcnb.Audit(np.ones(20_000), seed=0, known=dict.fromkeys(first, False))
+    assert label(second, 100, wrong).upper > wrong.mean()
 
 
-def test_a_version_1_plan_opens_whole():
-    plan = hcnb.load(VERSION_1)
-    assert (plan.seed, len(plan.indices), plan._stratum_sizes) == (7, 13, (5, 47))
-    unknown = obvious_bound(*plan._strata(errors := np.arange(13) < 2), 0.05)
-    assert plan.bound(errors, known_errors=1) == (1 + unknown) / 55
-    assert json.loads(plan.to_json())["indices"] == json.loads(VERSION_1.read_text())["indices"]
+def test_a_bad_target_is_said_early():
+    audit = label(hcnb.Audit(CONFIDENCE, target=0.02, seed=0), 200, CONFIDENCE < 0.3)
+    assert (audit.verdict, audit.labels_needed) == ("refuted", None)
+    audit = label(hcnb.Audit(np.ones(2000), target=0.02, seed=0), 10)
+    audit.skip(audit.next(3))
+    assert (audit.verdict, audit.labels_needed) == ("open", None) and "out of reach" in str(audit)
+
+
+def test_given_the_true_error_the_forecast_is_about_the_labels_that_it_takes():
+    rng, forecasts, taken = np.random.default_rng(0), [], []
+    confidence = rng.random(20_000)
+    wrong = rng.random(20_000) < 0.1 * (1 - confidence) ** 2
+    for seed in range(30):
+        audit = label(hcnb.Audit(confidence, target=0.045, seed=seed), 300, wrong)
+        forecasts.append(labels_to_certify(audit._draws(1), wrong.sum(), 0.045 * 20_000, 0.05))
+        while audit.verdict == "open":
+            label(audit, audit.labels // 10, wrong)
+        taken.append(audit.labels - 300)
+    assert 2 / 3 < np.mean(forecasts) / np.mean(taken) < 3 / 2
 
 
 @pytest.mark.parametrize(
-    "spoil, message",
+    "batch, message",
     [
-        (lambda text: text[:200], "is damaged, or is not one of"),
-        (lambda text: "[1, 2]", "is damaged, or is not one of"),
-        (lambda text: text.replace('"version": 1', '"version": 9'), "version 9.*upgrade"),
-        (lambda text: text.replace("[5, 47]", "[5, 40]"), "was edited or damaged"),
+        ({5: 0, 2000: 1}, "unknown id 2000"),
+        ({5: 0, "6": 1}, "unknown id '6'"),
+        ({5: 0, 6: 1.5}, "1.5 for id 6"),
+        ({5: 0, 6: np.nan}, "nan for id 6"),
+        ({5: 0, 6: None}, "missing values"),
+        ({5: 0, 6: "yes"}, "one boolean or number"),
+        ({5: 0, 0: 0}, "id 0 already has the loss 1"),
+        (pd.Series([0, 1], [5, 5]), "repeats the id 5"),
+        (pd.Series([0, 1, 0]), "default index"),
+        ([0, 1], "must map ids to losses"),
     ],
 )
-def test_a_spoilt_file_is_named(spoil, message, tmp_path):
-    (tmp_path / "plan.json").write_text(spoil(VERSION_1.read_text()))
-    with pytest.raises(ValueError, match=rf"plan\.json .*{message}"):
-        hcnb.load(tmp_path / "plan.json")
-
-
-@pytest.mark.parametrize(
-    "change, message",
-    [
-        ({"budget": 0}, "budget=0 .* at least 1"),
-        ({"budget": 10**6}, "budget=1000000 .* at most 100,000"),
-        ({"budget": 9, "labelled": [0, 1]}, "budget=9 .* at most 8"),
-        ({"confidence": [0.5, np.nan]}, "confidence is NaN at point 1"),
-        ({"confidence": np.ones((10, 3))}, r"confidence has shape \(10, 3\)"),
-        ({"confidence": []}, r"confidence has shape \(0,\)"),
-        ({"confidence": ["high"] * 3}, "confidence .* numbers"),
-        ({"confidence": np.broadcast_to(1.0, 10**12)}, "10,000,000 points"),
-        ({"confidence": range(10**12)}, "10,000,000 points"),
-        ({"labelled": [-1]}, "labelled contains -1"),
-        ({"labelled": [0, 1] * 5}, "labelled repeats an index"),
-        ({"labelled": [True, False]}, r"labelled has shape \(2,\)"),
-        ({"labelled": 3}, r"labelled has shape \(\)"),
-        ({"seed": -1}, "seed=-1"),
-        ({"design": (10, 30)}, "design=10 .* between 0 and 1"),
-        ({"design": "random"}, "design='random' .* 'uniform'"),
-    ],
-)
-def test_a_bad_plan_is_refused(change, message):
+def test_a_bad_batch_is_named_and_changes_nothing(batch, message):
+    audit = hcnb.Audit(CONFIDENCE, known={0: 1})
+    before = audit.to_json()
     with pytest.raises(ValueError, match=message):
-        hcnb.plan_audit(**{"confidence": np.arange(10), "budget": 2} | change)
+        audit.record(batch)
+    assert audit.to_json() == before
 
 
-@pytest.mark.parametrize(
-    "change, message",
-    [
-        ({"errors": 1}, r"errors has shape \(\).* 3 booleans"),
-        ({"errors": np.zeros(10)}, r"errors has shape \(10,\)"),
-        ({"errors": [0, 7, 1]}, "errors contains 7"),
-        ({"errors": [0, np.nan, 1]}, "errors contains nan"),
-        ({"errors": [0, None, 1]}, "errors contains None"),
-        ({"errors": np.ma.array([0, 0, 1], mask=[1, 0, 0])}, "errors has masked entries"),
-        ({"known_errors": torch.tensor(3)}, "known_errors=3 .* at most 2"),
-        ({"delta": 0}, "delta=0"),
-        ({"pseudo_losses": np.zeros((3, 5))}, "one row for each of the 10 points"),
-    ],
-)
-def test_bad_answers_are_refused(change, message):
-    plan = hcnb.plan_audit(np.arange(10), 3, labelled=[0, 1])
-    with pytest.raises(ValueError, match=message):
-        plan.bound(**{"errors": [0, 0, 1], "known_errors": 0} | change)
+@pytest.mark.parametrize("ids", ["ab", ["a", "a"], ["a"], [0.5, 1], ["a", None], {"a", "b"}])
+def test_bad_ids_are_refused(ids):
+    with pytest.raises(ValueError, match="2 distinct integers or strings"):
+        hcnb.Audit([0, 1], ids)
+
+
+def test_saving_never_loses_a_label(tmp_path):
+    audit = hcnb.Audit(CONFIDENCE, seed=2**70)
+    audit.to_json(file := tmp_path / "audit.json")
+    stale, saved = hcnb.load(file), label(audit, 10).to_json(file)
+    for other, cause in (stale, "has labels that"), (hcnb.Audit(CONFIDENCE), "something else"):
+        with pytest.raises(ValueError, match=cause):
+            other.to_json(file)
+    assert file.read_text() == saved and hcnb.load(file).seed == 2**70
+    with pytest.raises(ValueError, match="checksum differs"):
+        hcnb.load(saved.replace('"delta": 0.05', '"delta": 0.5'))
+
+
+def test_a_version_1_audit_opens_whole():
+    file = Path(__file__).parent / "audit-v1.json"  # never regenerated
+    audit = hcnb.load(file)
+    assert json.loads(audit.to_json()) == json.loads(file.read_text())
+    assert (audit.labels, audit.verdict) == (4, "open") and "1 known beforehand" in str(audit)

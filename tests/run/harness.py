@@ -40,7 +40,9 @@ def write_notebook(folder):
     wanted = [c for c in notebook.cells if {"parameters", "sweep"} & {*c.metadata.get("tags", ())}]
     gate = nbformat.v4.new_code_cell(GATE, metadata={"tags": ["sweep"]})
     figure = next(c for c in notebook.cells if "if len(sweep) > 1" in c.source)
-    imports = "from hcnb.experiments import *; from matplotlib import pyplot as plt\n"
+    imports = (
+        "from hcnb.experiments import plot_bounds, save_figure\nimport matplotlib.pyplot as plt\n"
+    )
     figure.source = imports + figure.source
     notebook.cells = [*wanted[:2], gate, *wanted[2:], figure]
     nbformat.write(notebook, folder / "mnist.ipynb")

@@ -63,6 +63,6 @@ def test_the_package_the_runner_and_the_theory_notebook_do_not_load_torch():
         for line in cell.source.splitlines()
         if cell.cell_type == "code" and line.startswith(("import ", "from "))
     ]
-    first = "import sys, hcnb._run.cli, hcnb._suite.claims; hcnb.uniform"
+    first = "import sys, hcnb._run.runner; hcnb.experiments.sweep"
     program = "\n".join([first, *imports, "print('torch' in sys.modules)"])
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 
 import pytest
 
-from hcnb import experiments
+from hcnb import _files, experiments
 from hcnb._run import cli, plan
 from hcnb.experiments._parameters import OF_NOTEBOOK
 from hcnb.experiments._settings import PROFILES
@@ -166,7 +166,7 @@ def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monke
     assert read("data_dir: file", data_dir="flag")["mnist"].data_dir.name == "flag"
 
 
-@pytest.mark.parametrize("name", plan.shipped_names())
+@pytest.mark.parametrize("name", _files.shipped_names())
 def test_shipped_files_are_valid(name):
     assert len(plan.read_plan(name, {})["cifar100"].checkpoints) == 4
 
