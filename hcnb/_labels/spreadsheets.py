@@ -23,7 +23,8 @@ _MAX_PROBLEMS_SHOWN = 5
 
 def start(
     predictions: Path, state: Path, known: Path | None, classes: Sequence[str], **settings: Any
-) -> Audit:
+) -> str:
+    """What was read, and the status."""
     table = _read_table(predictions, ("id", "prediction", "confidence"))
     if table.empty:
         raise ValueError(f"{predictions} has no rows below its header")
@@ -48,7 +49,10 @@ def start(
         if state.exists():
             raise ValueError(f"{state} already exists: go on with it, or choose a new name")
         audit.to_json(state)
-    return audit
+    lines = [f"Read {len(table):,} predictions, of {len(names):,} classes."]
+    if len(alike := names[names.str.casefold().duplicated(keep=False)]):
+        lines.append(f"These count as different classes: {brief(repr(alike.tolist()))}.")
+    return "\n".join([*lines, str(audit)])
 
 
 def write_batch(state: Path, count: int, batch: Path) -> int:

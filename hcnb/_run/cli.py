@@ -112,7 +112,7 @@ def _audit(given: argparse.Namespace) -> str:
     if given.step == "start":
         settings = {name: getattr(given, name) for name in ("target", "delta", "seed")}
         files = given.predictions, given.state, given.known
-        return str(spreadsheets.start(*files, given.classes or (), **settings))
+        return spreadsheets.start(*files, given.classes or (), **settings)
     if given.step == "next":
         count = spreadsheets.write_batch(given.state, given.count, given.batch)
         return f"Wrote {count:,} ids to {given.batch}."

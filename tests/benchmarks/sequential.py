@@ -1,7 +1,7 @@
 """The sequential audit: the labels that it takes on recorded pools, and its speed at 10 million.
 
 python -m tests.benchmarks.sequential
-python -m tests.benchmarks.sequential choose    # compares weights and bets, on other networks' pools
+python -m tests.benchmarks.sequential choose    # compares weights and bets on other pools
 """
 
 import sys

@@ -94,7 +94,8 @@ def test_an_id_or_a_class_that_a_spreadsheet_would_merge_is_refused(audit):
 
 
 def test_classes_that_differ_only_in_case_stay_apart(audit):
-    audit("start IN letters", "id,prediction,confidence\n1,Ab,1\n2,aB,1\n")
+    printed = audit("start IN letters", "id,prediction,confidence\n1,Ab,1\n2,aB,1\n")
+    assert "These count as different classes: ['Ab', 'aB']" in printed
     assert "row 2: the label 'ab'" in audit("add letters IN", "id,label\n1,ab\n", fails=True)
     audit("add letters IN", "id,label\n1,Ab\n2,Ab\n")
     assert status(audit, "letters")["upper"] == 0.5
