@@ -23,7 +23,8 @@ _ROOT_HALF_BITS = int(_f32(math.sqrt(0.5)).view(np.int32))
 # compile sooner without the wrappers that would let Python call them.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "nogil": True}
 _OPTIONS |= {"no_cfunc_wrapper": True}
-_helper = numba.njit(**_OPTIONS | {"no_cpython_wrapper": True, "_nrt": False})
+_HELPER_OPTIONS: dict[str, Any] = {"no_cpython_wrapper": True, "_nrt": False}
+_helper = numba.njit(**_OPTIONS, **_HELPER_OPTIONS)
 
 
 class Stream(IntEnum):
