@@ -127,7 +127,7 @@ def study(name: str, params: AblationParameters, recorded: bool = False) -> pd.D
         elif stored.study == "budgets":
             shared = _settings_of(stored) | {"delta": stored.values["delta"], "source": source}
             for rule, own in stored.values["rules"].items():
-                rows += [shared | {"rule": rule} | row for row in own]
+                rows += [shared | {"rule": rule, **r, "bound": _round_up(r["bound"])} for r in own]
         else:
             rows += [row | {"source": source} for row in _rounds(stored, params.delta)]
     return pd.DataFrame(rows)
