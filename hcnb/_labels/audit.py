@@ -272,7 +272,7 @@ class Audit:
             "bet_weights": [*self._bet_weights],
             "ids": None if _is_default(self._ids) else self._ids.tolist(),
             "order": encode(self._order),
-            "ranks": base64.b64encode(self._ranks.tobytes()).decode(),
+            "ranks": encode(self._ranks, "u1"),
         }
         if path is not None:
             self._check_replaces(Path(path).expanduser(), fixed)
@@ -301,8 +301,7 @@ class Audit:
         audit._known, audit._losses = dict(content["known"]), dict(content["losses"])
         audit._rank_weights = np.array(content["rank_weights"], float)
         audit._bet_weights = tuple(content["bet_weights"])
-        ranks = np.frombuffer(base64.b64decode(content["ranks"]), np.uint8)
-        audit._start(decode(content["order"]), ranks)
+        audit._start(decode(content["order"]), decode(content["ranks"], "u1"))
         return audit
 
 
@@ -345,9 +344,9 @@ def _checked_ids(ids: Any, points: int) -> pd.Index:
     return index
 
 
-def encode(numbers: np.ndarray) -> str:
-    return base64.b64encode(numbers.astype("<u4").tobytes()).decode()
+def encode(numbers: np.ndarray, dtype: str = "<u4") -> str:
+    return base64.b64encode(numbers.astype(dtype).tobytes()).decode()
 
 
-def decode(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<u4")
+def decode(text: str, dtype: str = "<u4") -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype)

@@ -1,6 +1,5 @@
 """Label a pool: buy labels actively, train through the user's own `fit`, and audit the result."""
 
-import base64
 import math
 import secrets
 import tempfile
@@ -224,10 +223,10 @@ class _Run:
         self.state["frozen"] = frozen = self.state["frozen"] or {
             "labels": len(self.bought),
             "predictions": encode(self.predictions),
-            "margins": base64.b64encode(margins_of(self.scores).astype("<f8").tobytes()).decode(),
+            "margins": encode(margins_of(self.scores), "<f8"),
         }
         self._save(self.file)
-        margins = np.frombuffer(base64.b64decode(frozen["margins"]), "<f8")
+        margins = decode(frozen["margins"], "<f8")
         errors = {n: bool(label != self.predictions[n]) for n, label in self.bought.items()}
         return margins, errors, int(self._stream(b"audit").integers(2**53))
 
