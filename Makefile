@@ -35,7 +35,7 @@ notebooks: $(READY)
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 benchmark: $(READY)
-	for name in speed memory convolutions audit sequential scale workers; do \
+	for name in speed memory convolutions sampled audit sequential scale workers; do \
 		$(BIN)python -m tests.benchmarks.$$name || exit 1; \
 	done
 

@@ -22,6 +22,7 @@ __all__ = [
     "diagonal_hessian",
     "fit_posterior",
     "frank_wolfe",
+    "holdout_bound",
     "label_pool",
     "load",
     "loss_matrix",
@@ -33,6 +34,7 @@ __all__ = [
 # Loaded on first use, so that `import hcnb` loads neither torch nor pandas.
 _LOADED_LATER = {
     "Audit": "hcnb._labels.audit",
+    "holdout_bound": "hcnb._bounds.holdout",
     "label_pool": "hcnb._labels.pool",
     "certify": "hcnb._posterior.certify",
     "diagonal_hessian": "hcnb._posterior.hessian",
@@ -42,6 +44,7 @@ _LOADED_LATER = {
 
 if _TYPE_CHECKING:
     from hcnb import uniform
+    from hcnb._bounds.holdout import holdout_bound
     from hcnb._labels.audit import Audit
     from hcnb._labels.pool import label_pool
     from hcnb._posterior.certify import certify

@@ -61,6 +61,28 @@ def probability(name: str, value: object) -> float:
     return _finite(value)
 
 
+def checked_range(loss_range: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, loss_range)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not 0 < high - low < math.inf:
+        raise refuse("loss_range", loss_range, "two finite numbers (low, high), with low < high")
+    return low, high
+
+
+def check_within(source: str, values: np.ndarray, loss_range: tuple[float, float]) -> None:
+    """In the values' own precision: a float32 that was clipped at 0.1 is a little above 0.1."""
+    with np.errstate(over="ignore"):
+        low, high = np.array(loss_range, values.dtype if values.dtype.kind == "f" else float)
+    for extreme in values.min(), values.max():
+        if not (low <= extreme <= high and np.isfinite(extreme)):
+            raise ValueError(
+                f"{source} {float(extreme)}, outside loss_range={loss_range}: declare a range "
+                "that holds for every possible loss, not only for those observed"
+            )
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise refuse(name, value, "one of " + ", ".join(map(repr, choices)))

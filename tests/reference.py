@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.noise import Stream, lane_states, perturb
-from hcnb._posterior.points import logits
 from hcnb._posterior.replica import copy_model
 
 
@@ -58,7 +58,7 @@ def plain_margins(posterior, data, draws, seed=0, batch=1024):
     columns = []
     for draw in draws:
         model = drawn_model(posterior, seed, draw)
-        outputs = torch.cat([logits(model, part) for part in inputs.split(batch)])
+        outputs = torch.cat([logits(model, Batch.of(part)) for part in inputs.split(batch)])
         if outputs.shape[1] == 1:
             outputs = torch.cat([torch.zeros_like(outputs), outputs], dim=1)
         is_true = nn.functional.one_hot(labels, outputs.shape[1]).bool()

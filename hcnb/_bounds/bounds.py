@@ -1,6 +1,7 @@
 """Bounds on the expected full-sample risk, from a matrix of losses on posterior draws."""
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,9 @@ from numpy.typing import ArrayLike
 from hcnb._bounds.concentration import gram_error, kl_upper, mean_upper
 from hcnb._bounds.coreset import Coreset, Polytope, build_coreset
 from hcnb._bounds.distributions import Ellipsoid, read_vertices, widen_to_ellipsoid, worst_case_mean
-from hcnb._bounds.matrix import Losses, LossMatrix, read_losses
+from hcnb._bounds.matrix import AnyLossMatrix, Losses, blocks, read_losses
 from hcnb._bounds.rate import Constants, constants_of_polytope
-from hcnb._checks import probability, refuse, whole_number
+from hcnb._checks import checked_range, positive, probability, refuse, whole_number
 
 GUARANTEES = ("bound_1", "bound_2", "split", "direct")
 RISKS = ("eer", "first_term", *GUARANTEES)
@@ -23,7 +24,7 @@ _SPOT_CHECK_SHARE = 0.1  # of delta
 class Bounds:
     """Each of the four bounds holds with probability 1 - delta; their minimum does not.
 
-    `coreset`, `constants` and `epsilon` refer to the losses rescaled to [0, 1].
+    `coreset`, `constants` and `epsilon` refer to the losses rescaled to [0, 1], unless xi is given.
     """
 
     eer: float  # the mean loss over the draws: an estimate, not a bound
@@ -39,11 +40,13 @@ class Bounds:
 
 
 def risk_bounds(
-    losses: LossMatrix | ArrayLike,
+    losses: AnyLossMatrix | ArrayLike,
     m: int,
     p: ArrayLike | Ellipsoid | None = None,
     delta: float = 0.05,
-    loss_range: tuple[float, float] = (0, 1),
+    loss_range: tuple[float, float] | None = None,
+    *,
+    xi: float | None = None,
 ) -> Bounds:
     """Bound R = E sum_n p_n l_n(theta) from the losses of N points on J independent draws.
 
@@ -58,8 +61,12 @@ def risk_bounds(
         uniform one. For a class, a bound holds for all its members at once.
     delta : float
         The probability that a bound fails.
-    loss_range : (low, high)
-        It must hold for every possible loss, not only for those observed.
+    loss_range : (low, high), optional
+        It must hold for every possible loss, not only for those observed. A `loss_matrix` carries
+        its own, and for an array the default is (0, 1).
+    xi : float, optional
+        For unbounded losses, in place of a range: every product l_n l_k is sub-Gaussian with
+        parameter xi^2. Then (22) and (23) hold, and `.split` and `.direct` are infinite.
 
     Returns
     -------
@@ -73,22 +80,42 @@ def risk_bounds(
     (0.25, 0.2527, 0.4358)
     """
     m, delta = whole_number("m", m), probability("delta", delta)
-    low, high = _checked_range(loss_range)
-    merged = read_losses(losses, (low, high))
+    is_matrix = isinstance(losses, AnyLossMatrix)
+    audit_size = getattr(losses, "audit_size", 0) if is_matrix else 0
+    if xi is None:
+        own = getattr(losses, "loss_range", None) if is_matrix else (0, 1)
+        low, high = checked_range(own if loss_range is None else loss_range)
+        merged = read_losses(losses, (low, high))
+    else:
+        xi, low, high, merged = positive("xi", xi), 0, 1, read_losses(losses)
+        _check_xi(xi, merged, loss_range, p, audit_size)
+    if merged.draws == 1 and not is_matrix:
+        warnings.warn(
+            "losses has one column, so this bound rests on one draw of the weights: for one fixed "
+            "model's losses on held-out points, use hcnb.holdout_bound",
+            stacklevel=2,
+        )
     vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points, losses)
     missed = 0.0
-    if isinstance(losses, LossMatrix) and losses.audit_size:
-        missed = mean_upper(losses.misses / losses.audit_size, _SPOT_CHECK_SHARE * delta)
+    if isinstance(losses, AnyLossMatrix) and audit_size:
+        missed = mean_upper(losses.misses / audit_size, _SPOT_CHECK_SHARE * delta)
         delta *= 1 - _SPOT_CHECK_SHARE
 
-    each = [_one_distribution(merged, m, v, delta, len(vertices), missed) for v in vertices]
+    each = [_one_distribution(merged, m, v, delta, len(vertices), missed, xi) for v in vertices]
     worst: dict[str, Any] = {
         name: max(getattr(bounds, name) for bounds in each) for name in (*RISKS, "allowance")
     }
+    if worst["allowance"] - missed > max(0.01, worst["direct"] / 10):
+        warnings.warn(
+            f"p is on few points, which the spot check rarely meets, so each bound includes an "
+            f'allowance of {worst["allowance"]:.2f}: use loss_matrix(..., method="plain") on them',
+            stacklevel=2,
+        )
     if isinstance(p, Ellipsoid):
         worst |= {name: widen_to_ellipsoid(worst[name], p.rho) for name in GUARANTEES}
         worst["eer"] = worst_case_mean(merged.per_point(), p.rho)
     worst |= {name: low + (high - low) * worst[name] for name in RISKS}
+    worst["allowance"] *= high - low
     return replace(max(each, key=lambda bounds: bounds.bound_1), **worst)
 
 
@@ -99,34 +126,54 @@ def working_bytes(points: int, varying: int, draws: int) -> int:
     return 7 * bits + vectors + min(5 * 10**8, 48 * varying * max(varying, draws))
 
 
-def _checked_range(loss_range: Any) -> tuple[float, float]:
-    try:
-        low, high = map(float, loss_range)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not 0 < high - low < math.inf:
-        raise refuse("loss_range", loss_range, "two finite numbers (low, high), with low < high")
-    return low, high
+def _check_xi(xi: float, losses: Losses, loss_range: Any, p: Any, audit_size: int) -> None:
+    if loss_range is not None:
+        raise refuse("loss_range", loss_range, "left out where xi is given")
+    if isinstance(p, Ellipsoid):
+        raise refuse("p", p, "one distribution or a hull where xi is given: it needs a range")
+    if audit_size:
+        raise refuse("xi", xi, 'left out for a screened matrix: use method="plain"')
+    # A sub-Gaussian sum of squares has a chi-squared tail, so a true xi warns once in a million.
+    rows, tail = losses.rows, math.log(1e6 * len(losses.rows)) / losses.rows.draws
+    parts = (rows.values(part) ** 2 for part in blocks(len(rows), rows.draws))
+    with np.errstate(over="ignore"):
+        spread = max(squares.std(axis=1).max() for squares in parts)
+    if spread > xi * math.sqrt(1 + 2 * math.sqrt(tail) + 2 * tail):
+        warnings.warn(
+            f"the draws contradict xi={xi:g}, so these bounds do not hold: a squared loss has a "
+            f"standard deviation of {spread:.3g}, and xi cannot be less",
+            stacklevel=3,
+        )
 
 
 def _one_distribution(
-    losses: Losses, m: int, p: np.ndarray, delta: float, vertex_count: int, missed: float
+    losses: Losses,
+    m: int,
+    p: np.ndarray,
+    delta: float,
+    vertex_count: int,
+    missed: float,
+    xi: float | None,
 ) -> Bounds:
     polytope = Polytope.of(losses, p)
     coreset, constants = build_coreset(polytope, m, losses.points), constants_of_polytope(polytope)
     # One event, (46), serves every w and p. The split and direct bounds need one for each vertex.
-    epsilon = gram_error(losses.points, losses.rows.draws, delta)
+    epsilon = gram_error(losses.points, losses.draws, delta, xi or 1 / 2)
     first_term = math.sqrt(coreset.norm**2 + coreset.weights.sum() ** 2 * epsilon)
     sampling = np.abs(coreset.weights - p).sum() ** 2 * epsilon
     rate = max(constants.rate(m), coreset.residual)  # rounding can hold the residual above the rate
     allowance = float(missed * losses.points * p.max())
+    split = direct = math.inf
+    if xi is None:
+        split = _split_bound(losses, m, p, delta / vertex_count)
+        direct = mean_upper(polytope.target.repeat(losses.repeats), delta / vertex_count)
     return Bounds(
         eer=float(polytope.target.mean()),
         first_term=first_term,
         bound_1=first_term + math.sqrt(coreset.residual**2 + sampling) + allowance,
         bound_2=first_term + math.sqrt(rate**2 + sampling) + allowance,
-        split=_split_bound(losses, m, p, delta / vertex_count) + allowance,
-        direct=min(1.0, mean_upper(polytope.target, delta / vertex_count) + allowance),
+        split=split + allowance,
+        direct=direct if xi else min(1.0, direct + allowance),
         allowance=allowance,
         epsilon=epsilon,
         constants=constants,
@@ -136,11 +183,11 @@ def _one_distribution(
 
 def _split_bound(losses: Losses, m: int, p: np.ndarray, delta: float) -> float:
     """Build w on the first half of the draws; bound both terms of (12) on the other half."""
-    half = losses.rows.draws // 2
+    half = losses.draws // 2
     if half == 0:
         return 1.0
     weights = build_coreset(Polytope.of(losses.first_draws(half), p), m, losses.points).weights
-    budget = math.log(2 / delta) / (losses.rows.draws - half)
+    budget = math.log(2 / delta) / (losses.draws - half)
 
     def norm_bound(signed: np.ndarray) -> float:
         reach = float(max(signed.clip(min=0).sum(), -signed.clip(max=0).sum()))

@@ -2,7 +2,7 @@
 
 import html
 from dataclasses import asdict, dataclass, field
-from decimal import ROUND_CEILING, Decimal
+from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from hcnb._bounds.coreset import Coreset
 from hcnb._bounds.rate import Constants
 from hcnb._files import Location, dump_document
 
-FORMAT, VERSION = "hcnb-certificate", 2
+FORMAT, VERSION = "hcnb-certificate", 3
 _MAX_NAMES_SHOWN = 12
 
 
@@ -22,7 +22,7 @@ def percent(delta: float) -> str:
 
 
 def rounded(bound: float, rounding: str = ROUND_CEILING) -> Decimal:
-    return Decimal(repr(float(bound))).quantize(Decimal("0.0001"), rounding)
+    return Decimal(repr(float(bound))).quantize(Decimal("0.0001"), rounding, Context(prec=320))
 
 
 def no_effect_note(names: list[str]) -> str:
@@ -36,7 +36,7 @@ def no_effect_note(names: list[str]) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Certificate:
-    """`bounds.direct` is the guarantee, and `error` is the trained network's own, with no noise."""
+    """`bounds.direct` is the guarantee, and `error` is the trained network's own mean loss."""
 
     bounds: Bounds
     error: float
@@ -44,38 +44,58 @@ class Certificate:
     _saved_guarantee: str = ""  # a loaded one keeps the words that it was quoted in
 
     @property
+    def _loss(self) -> dict[str, Any] | None:
+        """A user's own, by `name` and `range`. Before version 3 there was only the 0-1 loss."""
+        loss = self._facts.get("loss")
+        return loss if loss and loss["name"] != "0-1" else None
+
+    @property
+    def _trivial(self) -> float:
+        return self._loss["range"][1] if self._loss else 1 - 1 / self._facts["model"]["classes"]
+
+    @property
     def vacuous(self) -> bool:
-        """Whether the bound is no better than the error of guessing a class at random."""
-        return self.bounds.direct >= 1 - 1 / self._facts["model"]["classes"]
+        """Whether the bound is no better than guessing a class, or than the largest loss."""
+        return self.bounds.direct >= self._trivial
 
     def _guarantee(self) -> str:
+        if self._saved_guarantee:
+            return self._saved_guarantee
         settings, points = self._facts["settings"], self._facts["full"]["points"]
+        loss = "0-1 error"
+        if self._loss:
+            loss = "loss ({name}, in [{range[0]:g}, {range[1]:g}])".format(**self._loss)
+        claim = (
+            f"of at most {rounded(self.bounds.direct)} on the {points:,} given points. This reads "
+            f"all {points:,} labels, and says nothing about unseen data."
+        )
+        if self._facts["method"] == "exact":
+            return f"The trained network, with no noise, has a mean {loss} {claim}"
         chance = f"its {settings['draws']:,} random draws of the weights"
         if self._facts["audit"]["size"]:
             chance += " and their spot checks"
-        confidence, bound = percent(settings["delta"]), rounded(self.bounds.direct)
-        return self._saved_guarantee or (
-            f"With probability at least {confidence}% over {chance}, the randomised network "
-            f"(the trained weights plus Gaussian noise of standard deviation at most "
-            f"{settings['sigma']!r}) has an expected 0-1 error of at most {bound} on the "
-            f"{points:,} given points. This reads all {points:,} labels, and says nothing about "
-            "unseen data."
+        return (
+            f"With probability at least {percent(settings['delta'])}% over {chance}, the "
+            "randomised network (the trained weights plus Gaussian noise of standard deviation at "
+            f"most {settings['sigma']!r}) has an expected {loss} {claim}"
         )
 
     def _notes(self) -> list[str]:
         model, misses = self._facts["model"], self._facts["audit"]["misses"]
-        guessing = 1 - 1 / model["classes"]
+        method, measure = self._facts.get("method"), "mean loss" if self._loss else "error"
+        trivial = "no loss exceeds" if self._loss else "guessing at random has an error of"
         no_effect = model.get("no_effect", [])  # version 1 lacks this and the precision
         notes = {
             f"WARNING: {no_effect_note(no_effect)}": no_effect,
-            f"VACUOUS: guessing at random has an error of {guessing:.4f}.": self.vacuous,
-            f"With no noise, the network's error on these points is {self.error:.4f}.": True,
+            f"VACUOUS: {trivial} {self._trivial:.4f}.": self.vacuous,
+            f"With no noise, the network's {measure} on these points is {self.error:.4f}.": True,
+            f"Method: {method}.": method,
             f"{model['frozen_weights']:,} frozen weights were left unperturbed, and "
             f"{model['perturbed_weights']:,} were perturbed.": model["frozen_weights"],
             f"The weights were upcast to {model.get('precision', 'float32')}, and the bound is "
             "about that network: their own precision cannot resolve the noise.": model["upcast"],
             f"The spot checks found {misses:,} errors that the fast path missed; the bound allows "
-            f"{self.bounds.allowance:.4f} for them.": misses,
+            f"{self.bounds.allowance:.4f} for them.": misses and method != "sampled",
         }
         return [note for note, applies in notes.items() if applies]
 
@@ -96,8 +116,8 @@ class Certificate:
             "residuals": self.bounds.coreset.residuals.tolist(),
         }
         content = {"guarantee": self._guarantee(), "error": self.error, "bounds": bounds}
-        # One that was loaded from version 1 cannot vouch that every weight has an effect.
-        version = VERSION if "no_effect" in self._facts["model"] else 1
+        # One that was loaded keeps its version, since it lacks the later facts.
+        version = VERSION if "method" in self._facts else 1 + ("no_effect" in self._facts["model"])
         return dump_document(FORMAT, version, content | self._facts | {"coreset": coreset}, path)
 
     @classmethod
@@ -109,7 +129,7 @@ class Certificate:
             "coreset": Coreset(weights, np.array(stored["residuals"], float), *summary),
             "constants": Constants(**content["bounds"]["constants"]),
         }
-        groups = ("settings", "model", "train", "full", "audit", "environment")
-        facts = {group: content[group] for group in groups}
+        groups = ("settings", "loss", "method", "model", "train", "full", "audit", "environment")
+        facts = {group: content[group] for group in groups if group in content}
         bounds = Bounds(**content["bounds"] | parts)
         return cls(bounds, content["error"], facts, content["guarantee"])

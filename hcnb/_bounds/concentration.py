@@ -54,6 +54,6 @@ def mean_upper(samples: np.ndarray, delta: float) -> float:
     return upper_root(log_evidence, 0.0)
 
 
-def gram_error(points: int, draws: int, delta: float) -> float:
-    """Equation (46) with xi = 1/2: the error of all N^2 inner products at once."""
-    return math.sqrt((math.log(2 * points**2) - math.log(delta)) / (2 * draws))
+def gram_error(points: int, draws: int, delta: float, xi: float = 1 / 2) -> float:
+    """Equation (46): the error of all N^2 inner products at once. In [0, 1], xi is 1/2."""
+    return 2 * xi * math.sqrt((math.log(2 * points**2) - math.log(delta)) / (2 * draws))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg.blas import daxpy
 
 from hcnb._bounds.distributions import read_vertices
-from hcnb._bounds.matrix import Losses, LossMatrix, Rows, read_losses
+from hcnb._bounds.matrix import AnyLossMatrix, Losses, Rows, read_losses
 from hcnb._checks import whole_number
 from hcnb._progress import progress
 
@@ -64,7 +64,7 @@ class Coreset:
     residual: float
 
 
-def frank_wolfe(losses: LossMatrix | ArrayLike, m: int, p: ArrayLike | None = None) -> Coreset:
+def frank_wolfe(losses: AnyLossMatrix | ArrayLike, m: int, p: ArrayLike | None = None) -> Coreset:
     """Algorithm 1: fit L(w) = sum_n w_n l_n to L = sum_n p_n l_n with few nonzero weights.
 
     Parameters

@@ -24,7 +24,7 @@ class Ellipsoid:
     Examples
     --------
     >>> from hcnb import risk_bounds
-    >>> round(risk_bounds([[1], [0]], m=1, p=Ellipsoid(0.04)).eer, 4)
+    >>> round(risk_bounds([[1, 1], [0, 0]], m=1, p=Ellipsoid(0.04)).eer, 4)
     0.6
     """
 

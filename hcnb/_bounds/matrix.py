@@ -7,12 +7,12 @@ Inner products are means over the draws.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcnb._checks import as_array, whole_number
+from hcnb._checks import as_array, check_within, whole_number
 
 _BYTES_PER_BLOCK = 128
 
@@ -25,6 +25,7 @@ class LossMatrix:
     (0 if every entry was evaluated), and `misses[j]` of them had a loss above the stored one.
     """
 
+    loss_range: ClassVar[tuple[float, float]] = (0.0, 1.0)
     _always_wrong: np.ndarray
     _varying: np.ndarray
     _bits: np.ndarray
@@ -83,6 +84,36 @@ class LossMatrix:
         )
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class FloatLossMatrix:
+    """The same for any loss in `loss_range`. `np.asarray` gives it as floats, without that range.
+
+    `misses[j]` sums the checked points' excess losses, as shares of the range.
+    """
+
+    _values: np.ndarray  # a single column stands for every draw
+    loss_range: tuple[float, float]
+    audit_size: int
+    misses: np.ndarray
+
+    def first_draws(self, count: int) -> Self:
+        """The matrix that a run of `count` draws would give."""
+        count = whole_number("count", count)
+        return replace(self, _values=self._values[:, :count], misses=self.misses[:count])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self._values), len(self.misses)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(np.broadcast_to(self._values, self.shape), dtype, copy=copy is not False)
+
+    def __repr__(self) -> str:
+        (points, draws), (low, high) = self.shape, self.loss_range
+        return f"<loss matrix, {points:,} points x {draws:,} draws: losses in [{low:g}, {high:g}]>"
+
+
+AnyLossMatrix = LossMatrix | FloatLossMatrix
 _BLOCK_ENTRIES = 2**21
 
 
@@ -152,42 +183,54 @@ class Losses:
 
     rows: Rows
     row_of: np.ndarray
+    repeats: int = 1  # how many draws a single column stands for
 
     @classmethod
-    def merged(cls, rows: Rows, row_of: np.ndarray) -> "Losses":
+    def merged(cls, rows: Rows, row_of: np.ndarray, repeats: int = 1) -> "Losses":
         stored = np.ascontiguousarray(rows.stored)
         keys = stored.view(f"V{stored[0].nbytes}").ravel()
         _, first, distinct_of = np.unique(keys, return_index=True, return_inverse=True)
-        return cls(Rows(stored[first], rows.draws), distinct_of[row_of])
+        return cls(Rows(stored[first], rows.draws), distinct_of[row_of], repeats)
 
     @property
     def points(self) -> int:
         return len(self.row_of)
+
+    @property
+    def draws(self) -> int:
+        return self.rows.draws * self.repeats
 
     def row_weights(self, weights: np.ndarray) -> np.ndarray:
         return np.bincount(self.row_of, weights, len(self.rows))
 
     def per_draw(self, weights: np.ndarray) -> np.ndarray:
         """L(w, theta_j) for each draw j."""
-        return self.rows.combine(self.row_weights(weights))
+        return self.rows.combine(self.row_weights(weights)).repeat(self.repeats)
 
     def per_point(self) -> np.ndarray:
         """The mean loss of each point."""
         return self.rows.inner(np.ones(self.rows.draws))[self.row_of]
 
     def first_draws(self, count: int) -> "Losses":
+        if self.repeats > 1:
+            return replace(self, repeats=count)
         return Losses.merged(self.rows.first_draws(count), self.row_of)
 
 
 def read_losses(
-    losses: LossMatrix | ArrayLike, loss_range: tuple[float, float] | None = None
+    losses: AnyLossMatrix | ArrayLike, loss_range: tuple[float, float] | None = None
 ) -> Losses:
     """Check the losses and merge equal rows. A `loss_range` is enforced and mapped onto [0, 1]."""
+    if isinstance(losses, AnyLossMatrix) and loss_range not in (None, losses.loss_range):
+        raise ValueError(
+            f"loss_range={loss_range} is not allowed: this matrix has {losses.loss_range}"
+        )
     if isinstance(losses, LossMatrix):
-        if loss_range not in (None, (0, 1)):
-            raise ValueError(f"loss_range={loss_range} is not allowed: a 0-1 matrix has (0, 1)")
         return _from_matrix(losses)
-    array = _checked_array(losses, loss_range)
+    if isinstance(losses, FloatLossMatrix):
+        array, repeats = losses._values, losses.shape[1] // losses._values.shape[1]
+    else:
+        array, repeats = _checked_array(losses, loss_range), 1
     low, high = loss_range or (0, 1)
     points, draws = array.shape
     parts = [array[part] for part in blocks(points, draws)]
@@ -195,7 +238,8 @@ def read_losses(
         stored = np.concatenate([np.packbits(part == np.float64(high), axis=1) for part in parts])
     else:
         stored = (array.astype(float) - low) / (high - low) + 0.0  # + 0.0 turns -0.0 into 0.0
-    return Losses.merged(Rows(stored, draws), np.arange(points))
+        stored = stored.clip(0, 1, out=stored) if loss_range else stored
+    return Losses.merged(Rows(stored, draws), np.arange(points), repeats)
 
 
 def _from_matrix(matrix: LossMatrix) -> Losses:
@@ -209,14 +253,13 @@ def _from_matrix(matrix: LossMatrix) -> Losses:
 def _checked_array(losses: ArrayLike, loss_range: tuple[float, float] | None) -> np.ndarray:
     allowed = "losses must be an N x J array of real numbers, with N and J at least 1"
     array = as_array("losses", losses)
+    if array.ndim == 1:
+        allowed += "; for one fixed model's losses, see hcnb.holdout_bound"
     if array.ndim != 2 or array.size == 0 or array.dtype.kind not in "biuf":
         raise ValueError(f"losses has shape {array.shape} and type {array.dtype}: {allowed}")
     for extreme in float(array.min()), float(array.max()):
         if not abs(extreme) < 1e150:  # its square must be finite too
             raise ValueError(f"losses contains {extreme}: losses must be finite, and below 1e150")
-        if loss_range and not loss_range[0] <= extreme <= loss_range[1]:
-            raise ValueError(
-                f"losses contains {extreme}, outside loss_range={loss_range}: declare a range "
-                "that holds for every possible loss, not only for those observed"
-            )
+    if loss_range:
+        check_within("losses contains", array, loss_range)
     return array

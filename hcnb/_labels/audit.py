@@ -14,6 +14,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from hcnb._bounds.certificate import percent, rounded
+from hcnb._bounds.concentration import kl_upper
+from hcnb._bounds.holdout import HoldoutBound, assumption
 from hcnb._checks import (
     as_array,
     brief,
@@ -185,6 +187,35 @@ class Audit:
     def labels_needed(self) -> int | None:
         """Roughly how many more would certify the target; None if it looks out of reach."""
         return self._forecast()[1] if self.verdict == "open" else {"certified": 0}.get(self.verdict)
+
+    def holdout_bound(self, *, independent_sample: bool = False) -> HoldoutBound:
+        """Bound the expected loss on unseen data, whenever the audit stops.
+
+        Parameters
+        ----------
+        independent_sample : bool
+            True declares that the items other than the `known` ones are independent draws from the
+            distribution in question, and that they played no part in training or choosing the
+            model, even unlabelled. Nothing can check that.
+        """
+        if independent_sample is not True:
+            raise ValueError(
+                "an audit speaks of unseen data only if its pool is an independent sample that "
+                "played no part in training or selection: if so, pass independent_sample=True"
+            )
+        if not (points := len(self._order)):
+            raise ValueError("every item was known beforehand: use hcnb.holdout_bound")
+        draws = self._draws(if_skipped=1)
+        # Half of delta is for the audit's order, and half for the drawing of the pool.
+        in_pool = sequential.upper_total(draws, self._delta / 2) / points
+        upper = kl_upper(min(1.0, in_pool), math.log(2 / self._delta) / points)
+        items = f"the {points:,} items" + " that were not known beforehand" * bool(self._known)
+        sentence = (
+            f"With probability at least {percent(self._delta)}% over the pool and the audit's "
+            f"random order, the expected loss on unseen data is at most {rounded(upper)}, whenever "
+            f"the audit stops. This reads {self.labels:,} fresh labels. {assumption(items)}"
+        )
+        return HoldoutBound(upper, sequential.estimate_total(draws) / points, sentence)
 
     def _forecast(self, forgiven: float = 0.0) -> tuple[float, int | None]:
         """The estimated mean loss, and the labels needed; as if `forgiven` errors had not been."""

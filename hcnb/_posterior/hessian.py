@@ -1,4 +1,4 @@
-"""The diagonal curvature of the mean cross-entropy, and the per-point gradients that it needs."""
+"""The diagonal curvature of the training loss, and the per-point gradients that it needs."""
 
 import warnings
 from collections import Counter
@@ -11,28 +11,34 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
+from hcnb._posterior.batch import Batch, logits
+from hcnb._posterior.memory import trainable_bytes
 from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.points import Points, logits, not_a_number, read_points
+from hcnb._posterior.points import Points, not_a_number, read_points
 from hcnb._posterior.reading import Data
 from hcnb._posterior.replica import Replica, trainable
 from hcnb._posterior.runtime import isolated
 from hcnb._progress import progress
 
 MAX_EXACT_CLASSES = 16
+_MAX_ROUGH_BATCH = 32  # where memory alone had made the batches smaller
 
 
 def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
-    """The Gauss-Newton diagonal of the mean cross-entropy, in eval mode.
+    """The Gauss-Newton diagonal of the mean training loss, in eval mode.
+
+    That is the cross-entropy for classes, a binary one for each output for multi-label rows, and
+    half the squared error for any other labels.
 
     For ReLU networks it equals the Hessian's diagonal. With smooth activations, weight or layer
-    norm, or a weight used twice, the two differ. Above 16 classes it is an unbiased estimate, from
-    one label for each point, drawn from the model with a fixed seed.
+    norm, or a weight used twice, the two differ. Above 16 outputs it is an unbiased estimate, from
+    one random direction for each point, with a fixed seed.
 
     Parameters
     ----------
     model : torch.nn.Module
-        A trained classifier that returns raw logits. It is not changed.
+        It returns raw logits, or a regression's predictions. It is not changed.
     data : (inputs, labels), Dataset or DataLoader
 
     Returns
@@ -49,7 +55,7 @@ def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
     """
     check_module(model)
     with isolated():
-        return hessian_on(model, read_points(model, data))
+        return hessian_on(model, read_points(model, data, loss=None))
 
 
 @torch.enable_grad()
@@ -62,23 +68,55 @@ def hessian_on(
     rng, count = generator(0, Stream.HESSIAN), len(points if rows is None else rows)
     with progress("Hessian", total=count, unit="point") as bar:
         for inputs, _ in points.batches(replica, rows):
-            _add_batch(replica, inputs, totals, rng, points.budget.gradient_batch)
+            _add_batch(replica, inputs, totals, rng, points)
             bar.update(len(inputs))
     return {name: total.div_(count) for name, total in totals.items()}
 
 
+@torch.enable_grad()
+def rough_curvature(
+    model: nn.Module, points: Points, limit: float, rows: np.ndarray | None = None
+) -> dict[str, float] | None:
+    """For each parameter, a generous estimate of its diagonal's largest entry; None past `limit`.
+
+    It takes one ordinary backward pass: with an independent random direction for each point, a
+    batch's squared gradient has the sum of the points' diagonals as its mean.
+    """
+    replica, rng = Replica(model), generator(0, Stream.HESSIAN)
+    peaks, count = dict.fromkeys(trainable(model), 0.0), len(points if rows is None else rows)
+    spare = min(_MAX_ROUGH_BATCH, 2 * trainable_bytes(model) // points.point_bytes)
+    with progress("Curvature", total=count, unit="point") as bar:
+        for inputs, _ in points.batches(replica, rows, max(points.batch_size, spare)):
+            twin = replica.model()
+            outputs, weights = logits(twin, inputs), trainable(twin)
+            if not outputs.requires_grad:
+                continue
+            factor = _random_factor(outputs.detach(), points.likelihood, rng)
+            gradients = torch.autograd.grad(outputs, [*weights.values()], factor, allow_unused=True)
+            for name, gradient in zip(weights, gradients, strict=True):
+                if gradient is not None and gradient.numel():
+                    low, high = gradient.to_dense().aminmax()
+                    peaks[name] += float(high.maximum(-low).double().square()) / count
+            del gradients
+            if not all(peak < limit for peak in peaks.values()):
+                return None
+            bar.update(len(inputs))
+    return peaks
+
+
 def _add_batch(
     replica: Replica,
-    inputs: Tensor,
+    inputs: Batch,
     totals: dict[str, Tensor],
     rng: np.random.Generator,
-    budget: int,
+    points: Points,
 ) -> None:
+    budget = points.budget.gradient_batch
     outputs, layers = _traced_forward(replica.model(), inputs)
     shortcut = {name for names, _, _ in layers for name in names.values()}
     others = [name for name in totals if name not in shortcut]
     probes = [probe for _, _, probe in layers]
-    for factor in _curvature_factors(outputs.detach(), rng):
+    for factor in _curvature_factors(outputs.detach(), points.likelihood, rng):
         # A dense layer's gradient on one point is an outer product, and so is its square.
         gradients = (
             torch.autograd.grad(outputs, probes, factor, retain_graph=True) if probes else ()
@@ -93,14 +131,20 @@ def _add_batch(
                 totals[name] += gradient.square().sum(dim=0)
 
 
-def _curvature_factors(outputs: Tensor, rng: np.random.Generator) -> Iterator[Tensor]:
+def _curvature_factors(
+    outputs: Tensor, likelihood: str, rng: np.random.Generator
+) -> Iterator[Tensor]:
     """Vectors whose outer products sum to the loss's Hessian in the logits, for each point."""
     classes = outputs.shape[1]
     p = outputs.softmax(dim=1)
     if p.isnan().any():
         raise not_a_number("the training data")
-    if classes == 1:
-        yield (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
+    if classes == 1 or likelihood != "categorical":
+        if classes > MAX_EXACT_CLASSES:
+            yield _random_factor(outputs, likelihood, rng)
+        else:
+            axes = torch.eye(classes, dtype=p.dtype, device=p.device)
+            yield from (axis * _root_curvature(outputs, likelihood) for axis in axes)
     elif classes <= MAX_EXACT_CLASSES:
         for c, one_hot in enumerate(torch.eye(classes, dtype=p.dtype, device=p.device)):
             yield p[:, c, None].sqrt() * (one_hot - p)
@@ -110,8 +154,25 @@ def _curvature_factors(outputs: Tensor, rng: np.random.Generator) -> Iterator[Te
         yield nn.functional.one_hot(drawn, classes) - p
 
 
+def _root_curvature(outputs: Tensor, likelihood: str) -> Tensor:
+    """Where each output has a loss of its own."""
+    if likelihood == "Gaussian":
+        return torch.ones_like(outputs)
+    return (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
+
+
+def _random_factor(outputs: Tensor, likelihood: str, rng: np.random.Generator) -> Tensor:
+    """A Gaussian vector for each point, whose covariance is the loss's Hessian in the logits."""
+    normals = torch.from_numpy(rng.standard_normal(outputs.shape)).to(outputs)
+    if outputs.shape[1] == 1 or likelihood != "categorical":
+        return normals * _root_curvature(outputs, likelihood)
+    p = outputs.softmax(dim=1)
+    scaled = normals * p.sqrt()
+    return scaled - p * scaled.sum(dim=1, keepdim=True)
+
+
 def _traced_forward(
-    model: nn.Module, inputs: Tensor
+    model: nn.Module, inputs: Batch
 ) -> tuple[Tensor, list[tuple[dict[str, str], Tensor, Tensor]]]:
     """The logits, and the dense layers whose weights act once on each point.
 
@@ -159,38 +220,40 @@ def _count_uses(outputs: Tensor) -> Counter[int]:
 
 
 def per_point_gradients(
-    replica: Replica, names: Sequence[str], inputs: Tensor, directions: Tensor, budget: int
+    replica: Replica, names: Sequence[str], inputs: Batch, directions: Tensor, budget: int
 ) -> Iterator[dict[str, Tensor]]:
     """Gradients of `directions[n] . logits[n]` in the named weights, in `budget` bytes."""
 
     @torch.no_grad()
-    def together(points: Tensor, directions: Tensor) -> dict[str, Tensor]:
+    def together(points: Batch, directions: Tensor) -> dict[str, Tensor]:
         model = replica.model()
 
-        def projected(weights: dict[str, Tensor], point: Tensor, direction: Tensor) -> Tensor:
-            outputs = logits(lambda x: functional_call(model, weights, (x,)), point[None].clone())
+        def projected(weights: dict[str, Tensor], point: list[Tensor], direction: Tensor) -> Tensor:
+            one = Batch([tensor[None].clone() for tensor in point], points.structure)
+            outputs = logits(lambda *x, **named: functional_call(model, weights, x, named), one)
             return (outputs * direction).sum()
 
         weights = {name: w.detach() for name, w in trainable(model).items() if name in names}
-        return vmap(grad(projected), in_dims=(None, 0, 0))(weights, points, directions)
+        return vmap(grad(projected), in_dims=(None, 0, 0))(weights, points.tensors, directions)
 
     @torch.enable_grad()
-    def alone(point: Tensor, direction: Tensor) -> list[Tensor]:
+    def alone(row: int) -> list[Tensor]:
         model = replica.model()
         weights = [weight for name, weight in trainable(model).items() if name in names]
-        score = (logits(model, point[None].clone()) * direction).sum()
+        score = (logits(model, inputs.take([row])) * directions[row]).sum()
         if not score.requires_grad:
             return [torch.zeros_like(weight) for weight in weights]
         return [g.to_dense() for g in torch.autograd.grad(score, weights, materialize_grads=True)]
 
     count = sum(w.numel() for name, w in trainable(replica.template).items() if name in names)
     chunk = max(1, budget // max(1, count * replica.dtype.itemsize))
-    for pair in zip(inputs.split(chunk), directions.split(chunk), strict=True):
+    for start in range(0, len(inputs), chunk):
+        rows = [*range(start, min(len(inputs), start + chunk))]
         try:
             with warnings.catch_warnings():  # vmap loops over what it cannot batch, and says so
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                gradients = together(*pair)
-        except RuntimeError:  # vmap refuses recurrent layers, TorchScript, and branches on a value
-            stacks = map(torch.stack, zip(*map(alone, *pair), strict=True))
+                gradients = together(inputs.take(rows), directions[start : start + chunk])
+        except Exception:  # vmap refuses recurrent layers, branches on a value, and much else
+            stacks = map(torch.stack, zip(*map(alone, rows), strict=True))
             gradients = dict(zip(names, stacks, strict=True))
         yield gradients

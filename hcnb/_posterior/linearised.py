@@ -17,10 +17,10 @@ from torch.nn.functional import one_hot
 from torch.utils.flop_counter import flop_registry
 
 from hcnb._files import Arrays
+from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.hessian import per_point_gradients
 from hcnb._posterior.memory import Observer
 from hcnb._posterior.noise import Stream
-from hcnb._posterior.points import logits
 from hcnb._posterior.replica import trainable
 from hcnb._posterior.sampler import PosteriorSampler
 from hcnb._posterior.screen import ROUNDING
@@ -170,7 +170,7 @@ def _write_gradients(
 
 def _centre_batches(
     sampler: PosteriorSampler, rows: np.ndarray
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+) -> Iterator[tuple[Batch, Tensor, Tensor]]:
     for inputs, labels in sampler.points.batches(sampler.centre, rows):
         with torch.no_grad():
             outputs = logits(sampler.centre, inputs.clone())

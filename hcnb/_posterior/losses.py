@@ -1,4 +1,4 @@
-"""The 0-1 loss of every point on every posterior draw: plain, or screened and spot-checked."""
+"""The loss of every point on every posterior draw: plain, or screened and spot-checked."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from hcnb._bounds.certificate import no_effect_note
-from hcnb._bounds.matrix import LossMatrix
+from hcnb._bounds.matrix import AnyLossMatrix, FloatLossMatrix, LossMatrix
 from hcnb._checks import one_of, whole_number
 from hcnb._files import Arrays, Snapshot
 from hcnb._posterior.linearised import block_draws, plan_linearisation, predicted_margins
@@ -16,17 +16,26 @@ from hcnb._posterior.points import read_points
 from hcnb._posterior.posterior import Posterior
 from hcnb._posterior.reading import Data
 from hcnb._posterior.runtime import isolated
-from hcnb._posterior.sampler import Margins, PosteriorSampler
+from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._posterior.screen import find_band
+from hcnb._posterior.targets import Loss, LossFunction
 from hcnb._progress import progress
 
 SPOT_CHECK_SIZE = 16
+SAMPLED_POINTS = 4  # on each draw; more would barely tighten the bound
 
 
 def loss_matrix(
-    posterior: Posterior, data: Data, draws: int = 7000, seed: int = 0, method: str = "screened"
-) -> LossMatrix:
-    """The 0-1 loss of each of N points on each of J posterior draws. A tie counts as an error.
+    posterior: Posterior,
+    data: Data,
+    draws: int = 7000,
+    seed: int = 0,
+    method: str = "screened",
+    *,
+    loss: LossFunction | None = None,
+    loss_range: tuple[float, float] = (0, 1),
+) -> AnyLossMatrix:
+    """The loss of each of N points on each of J posterior draws.
 
     Parameters
     ----------
@@ -39,12 +48,16 @@ def loss_matrix(
         "plain" evaluates every entry. "screened" evaluates the points near the decision boundary;
         where weights are shared, as in convolutions, only on the draws that a linear model cannot
         call. It spot-checks 16 fresh random points on each draw, so that `risk_bounds` can allow
-        for anything it missed.
+        for anything it missed. With a `loss` of your own, every entry is evaluated.
+    loss : function of (outputs, labels), optional
+        It returns one number for each point. The default is the 0-1 loss, with ties as errors.
+    loss_range : (low, high)
+        It must hold for every possible value of `loss`. The matrix carries it.
 
     Returns
     -------
     LossMatrix
-        Give it to `risk_bounds` as it is: `np.asarray` drops the spot checks.
+        Give it to `risk_bounds` as it is: `np.asarray` drops the spot checks and the range.
 
     Examples
     --------
@@ -53,19 +66,61 @@ def loss_matrix(
     >>> loss_matrix(hcnb.fit_posterior(torch.nn.Linear(4, 3), data), data, draws=10).shape
     (4, 10)
     """
-    return resumable_loss_matrix(posterior, data, draws, seed, method, Snapshot())
+    checked = Loss.checked(loss, loss_range)
+    if loss is None:
+        return resumable_loss_matrix(posterior, data, draws, seed, method, Snapshot())
+    draws, seed = _checked(posterior, draws, seed, method)
+    with isolated():
+        points = read_points(posterior._model, data, loss=checked)
+        with PosteriorSampler(posterior, points, seed) as sampler:
+            warn_of_weights_without_effect(sampler)
+            return plain_matrix(sampler, draws)
+
+
+def _checked(posterior: Posterior, draws: int, seed: int, method: str) -> tuple[int, int]:
+    if not isinstance(posterior, Posterior):
+        raise ValueError(
+            f"posterior is a {type(posterior).__name__}: it must come from hcnb.fit_posterior"
+        )
+    one_of("method", method, ("screened", "plain"))
+    return whole_number("draws", draws), whole_number("seed", seed, minimum=0)
+
+
+def plain_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
+    points = sampler.points
+    values = np.empty((len(points), draws))
+    columns = sampler.map(Stream.DRAW, range(draws), lambda _, of: of(None), points.losses)
+    for draw, column in enumerate(progress("Loss matrix", columns, total=draws, unit="draw")):
+        values[:, draw] = column
+    return FloatLossMatrix(values, points.loss.range, 0, np.zeros(draws))
+
+
+def sampled_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
+    """The centre's losses stand for every draw's, and the spot check measures the excess."""
+    points = sampler.points
+    centre, (low, high) = points.losses(sampler.centre), points.loss.range
+
+    def excess(draw: int, losses_of: Evaluate) -> float:
+        rows = np.sort(spot_check_rows(sampler, draw, SAMPLED_POINTS))
+        rows = rows[centre[rows] < high]  # no draw can do worse on the others
+        return float((losses_of(rows) - centre[rows]).clip(min=0).sum() / (high - low))
+
+    found = sampler.map(Stream.DRAW, range(draws), excess, points.losses)
+    misses = np.array([*progress("Spot checks", found, total=draws, unit="draw")])
+    return FloatLossMatrix(centre[:, None], (low, high), SAMPLED_POINTS, misses)
+
+
+def spot_check_rows(sampler: PosteriorSampler, draw: int, count: int) -> np.ndarray:
+    """Uniform, and fresh for each draw, so that the draws' misses are independent."""
+    rng = generator(sampler.seed, Stream.SPOT_CHECK, draw)
+    return rng.integers(len(sampler.points), size=count)
 
 
 def resumable_loss_matrix(
     posterior: Posterior, data: Data, draws: int, seed: int, method: str, snapshot: Snapshot
 ) -> LossMatrix:
     """`snapshot` holds the screen and the first draws; it may hold more or fewer than `draws`."""
-    if not isinstance(posterior, Posterior):
-        raise ValueError(
-            f"posterior is a {type(posterior).__name__}: it must come from hcnb.fit_posterior"
-        )
-    draws, seed = whole_number("draws", draws), whole_number("seed", seed, minimum=0)
-    method = one_of("method", method, ("screened", "plain"))
+    draws, seed = _checked(posterior, draws, seed, method)
     state = snapshot.load()
     if state and len(state["misses"]) >= draws:
         return _matrix(state, draws)
@@ -141,7 +196,7 @@ def _columns(
     place[band] = np.arange(len(band))
 
     def column(
-        first: int, predicted: np.ndarray | None, draw: int, margins_of: Margins
+        first: int, predicted: np.ndarray | None, draw: int, margins_of: Evaluate
     ) -> tuple[np.ndarray, int]:
         losses, unsure = np.ones(len(band), bool), np.ones(len(band), bool)
         if predicted is not None:
@@ -149,9 +204,7 @@ def _columns(
             losses, unsure = guess <= 0, ~(np.abs(guess) > state["thresholds"])  # NaN is unsure
         # Only here can the true loss exceed the stored one: the unsure are run, and 1 is the most.
         assumed_right = np.append(~(losses | unsure), [True, False])
-        checked = generator(sampler.seed, Stream.SPOT_CHECK, draw).integers(
-            len(place), size=check_size
-        )
+        checked = spot_check_rows(sampler, draw, check_size)
         rows = np.concatenate([band[unsure], checked[assumed_right[place[checked]]]])
         losses[unsure], missed = np.split(margins_of(rows) <= 0, [np.count_nonzero(unsure)])
         return np.packbits(losses), int(missed.sum())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.replica import trainable
 
 # Of the trainable weights, beside the model's own copy: the widths, their flat form, the flat
@@ -77,14 +78,17 @@ class _Allocations(Observer):
         return result
 
 
-def bytes_per_point(
-    build: Callable[[], nn.Module], logits: Callable[[nn.Module, Tensor], Tensor], point: Tensor
-) -> int:
+def bytes_per_point(build: Callable[[], nn.Module], probe: Batch) -> int:
     """All that a forward pass allocates for one more point, which a backward pass may keep."""
-    totals = []
-    for count in (2, 3):  # batch norm without running statistics refuses a single point
-        model = build()  # its own allocations do not count
-        with torch.enable_grad(), _Allocations() as allocations:
-            logit_bytes = logits(model, torch.cat([point] * count)).nbytes
-        totals.append(allocations.total + _LOGIT_COPIES * logit_bytes)
-    return max(point.nbytes, totals[1] - totals[0], 1)
+
+    def allocated(count: int, with_gradient: bool) -> int:
+        model, inputs = build(), probe.take([0] * count)  # their own allocations do not count
+        with torch.set_grad_enabled(with_gradient), _Allocations() as allocations:
+            logit_bytes = logits(model, inputs).nbytes
+        own = sum(tensor.nbytes for tensor in inputs.tensors)
+        return own + allocations.total + _LOGIT_COPIES * logit_bytes
+
+    try:  # not 1 point, which batch norm without running statistics refuses
+        return max(1, allocated(3, True) - allocated(2, True))
+    except RuntimeError:  # it may run only without gradients
+        return max(1, allocated(3, False) - allocated(2, False))

@@ -2,7 +2,6 @@
 
 import gc
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hcnb._posterior.batch import Batch, logits, outputs
 from hcnb._posterior.memory import Observer
 from hcnb._posterior.replica import (
     Replica,
@@ -21,8 +21,6 @@ from hcnb._posterior.replica import (
     trainable,
 )
 
-Logits = Callable[[Any, Tensor], Tensor]  # of a model on some inputs
-
 
 def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
@@ -30,11 +28,11 @@ def check_module(model: object) -> None:
 
 
 @torch.no_grad()
-def check_copies(model: nn.Module, logits: Logits, probe: Tensor) -> None:
+def check_copies(model: nn.Module, probe: Batch) -> None:
     """Its copies must run on their own weights, and keep what they derive to themselves."""
     if any(weight.is_mps for weight in model.parameters()):
         warnings.warn("the model is on an MPS device, so its copies run on the CPU", stacklevel=4)
-    tracer = _trace_a_copy(model, logits, probe)
+    tracer = _trace_a_copy(model, probe)
     if tracer.derived:
         gc.collect()  # a copy with a reference cycle is still there
     for name in tracer.derived.values():
@@ -47,7 +45,7 @@ def check_copies(model: nn.Module, logits: Logits, probe: Tensor) -> None:
     expected = logits(as_given, probe.clone())
     del as_given  # the memory budget holds one copy
     if not _are_close(expected, logits(Replica(model), probe.clone())):
-        check_points_are_independent(Replica(model), logits, probe)
+        check_points_are_independent(Replica(model), probe)
         raise ValueError(
             "model gives other logits after train() and eval(), which each draw goes through to "
             "renew what the model derives from its weights: call both on it first, if it is stale"
@@ -55,26 +53,28 @@ def check_copies(model: nn.Module, logits: Logits, probe: Tensor) -> None:
 
 
 @torch.no_grad()
-def check_points_are_independent(replica: Replica, logits: Logits, probe: Tensor) -> None:
-    """Run one copy again, on fewer of the points and in the opposite order."""
-    model, count = replica.model(), max(2, len(probe) // 2)
-    first = logits(model, probe.clone())[:count]
-    if not _are_close(first, logits(model, probe[:count].flip(0)).flip(0)):
+def check_points_are_independent(replica: Replica, probe: Batch) -> Tensor:
+    """Run one copy again, on fewer of the points and in the opposite order. Give the outputs."""
+    model, rows = replica.model(), [*range(len(probe))][: max(2, len(probe) // 2)][::-1]
+    first = outputs(model, probe.clone()).clone()  # the next pass may write the same tensor
+    if not _are_close(first.reshape(len(probe), -1)[rows], logits(model, probe.take(rows))):
         raise ValueError(
             "model is random in eval mode, or mixes the points of a batch (as batch norm does "
             "without running statistics): a point's logits must depend on that point alone"
         )
+    return first
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
     """Up to rounding. The scale is that of the top logits, which no mask or offset inflates."""
+    first, second = first.double(), second.double()
     tops = first.amax(dim=1).nan_to_num(0, 0, 0)
     spread = (tops - tops.median()).abs().quantile(0.5, interpolation="lower")
     tolerance = 1e-3 * float(spread) + 1e-5 * (1 + float(tops.abs().median()))
     return torch.allclose(first, second, rtol=1e-5, atol=tolerance, equal_nan=True)
 
 
-def _trace_a_copy(model: nn.Module, logits: Logits, probe: Tensor) -> "_Tracer":
+def _trace_a_copy(model: nn.Module, probe: Batch) -> "_Tracer":
     tracer, memo, inputs = _Tracer(), dict[int, Any](), probe.clone()
     for name, tensor in *model.named_parameters(), *model.named_buffers():
         tracer.forbid(
@@ -89,7 +89,7 @@ def _trace_a_copy(model: nn.Module, logits: Logits, probe: Tensor) -> "_Tracer":
             f"model reuses {name}, which it computed earlier from its weights, so noise on them "
             "would not reach it: clear it, or compute it in forward()",
         )
-    tracer.run(twin, logits, inputs)
+    tracer.run(twin, inputs)
     return tracer
 
 
@@ -111,10 +111,10 @@ class _Tracer(Observer):
     def forbid(self, tensor: Tensor, message: str) -> None:
         self._forbidden.update(dict.fromkeys(_storages(tensor), message))
 
-    def run(self, model: nn.Module, logits: Logits, inputs: Tensor) -> None:
+    def run(self, model: nn.Module, inputs: Batch) -> None:
         for name, weight in trainable(model).items():
             self._weights.update(dict.fromkeys(_storages(weight), name))
-        self._from_inputs.update(dict.fromkeys(_storages(inputs)))
+        self._from_inputs.update(dict.fromkeys(_storages(inputs.tensors)))
         with self:
             model.eval()
             logits(model, inputs)

@@ -1,19 +1,24 @@
-"""Labelled points checked against a classifier, and its margins on them."""
+"""Labelled points checked against a model, and its margins or losses on them."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from hcnb._posterior import targets
+from hcnb._posterior.batch import Batch, outputs
 from hcnb._posterior.memory import DEFAULT_BUDGET, MIN_BATCH, MemoryBudget, bytes_per_point
 from hcnb._posterior.model_checks import check_copies, check_points_are_independent
-from hcnb._posterior.reading import Data, read_data
+from hcnb._posterior.reading import Data, Segment, read_data
 from hcnb._posterior.replica import Replica
+from hcnb._posterior.targets import ZERO_ONE, Loss
 
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
 _MAX_BATCH = 1024
@@ -22,38 +27,73 @@ _PROBE_POINTS = 64
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    inputs: torch.Tensor
-    labels: torch.Tensor  # class indices; 0 or 1 for a single logit
-    classes: int
+    segments: list[Segment]  # under the 0-1 loss their labels are class indices
     budget: MemoryBudget
     point_bytes: int  # what the model allocates for each point
     batch_size: int
+    loss: Loss = ZERO_ONE
+    likelihood: str = "categorical"
+    classes: int = 0  # the number of outputs, but 2 for a single logit
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *(len(segment.labels) for segment in self.segments)])
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return int(self._starts[-1])
+
+    def tensors(self) -> Iterator[Tensor]:
+        for inputs, labels in self.segments:
+            yield from (*inputs.tensors, labels)
 
     def probe_rows(self, count: int) -> np.ndarray:
-        return spread_rows(len(self), min(count, max(MIN_BATCH, self.batch_size)))
+        """A few that can share a batch."""
+        sizes = np.diff(self._starts)
+        count = min(count, max(MIN_BATCH, self.batch_size))
+        return self._starts[sizes.argmax()] + spread_rows(sizes.max(), count)
+
+    def probe(self, model: Replica, count: int) -> tuple[Batch, Tensor]:
+        return next(self.batches(model, self.probe_rows(count), count))
 
     def batches(
         self, model: Replica, rows: np.ndarray | None = None, size: int | None = None
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Copies of the inputs, which a model may overwrite, with labels, on the model's device."""
-        index = torch.from_numpy(np.arange(len(self)) if rows is None else rows)
-        for start in range(0, len(index), size := size or self.batch_size):
-            part = index[start : start + size]
-            inputs = _as_input(model, self.inputs.index_select(0, part.to(self.inputs.device)))
-            yield inputs, self.labels[part].to(inputs.device)
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """Copies of the inputs and labels, on the model's device, in the order of `rows`."""
+        rows, size = np.arange(len(self)) if rows is None else rows, size or self.batch_size
+        owners = self._starts.searchsorted(rows, "right") - 1
+        changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
+        for first, end in pairwise([0, *changes.tolist(), len(rows)]):
+            for start in range(first, end, size):
+                inputs, labels = self.segments[owners[first]]
+                index = rows[start : min(end, start + size)] - self._starts[owners[first]]
+                part = torch.from_numpy(index)
+                taken = labels.index_select(0, part.to(labels.device))
+                yield inputs.take(part).map(model.as_input), model.as_input(taken)
 
-    def margins(
-        self, model: Replica, rows: np.ndarray | None = None, allow_nan: bool = False
-    ) -> np.ndarray:
-        """The true logit minus the best other one. The 0-1 loss is 1 where this is not positive."""
-        margins = self._each(model, rows, lambda *batch: _margin(*batch)[None], 1)[0]
-        return margins if allow_nan else _without_nan(margins, rows)
+    def margins(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
+        return _without_nan(self._each(model, rows, _margin, model.dtype)[0], rows)
+
+    def losses(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
+        if self.loss.function is None:
+            return (self.margins(model, rows) <= 0).astype(float)
+
+        def measure(found: Tensor, labels: Tensor) -> Tensor:
+            if (failed := found.reshape(len(found), -1).isnan().any(dim=1)).any():
+                return torch.where(failed, torch.nan, 0)  # a comparison in the loss would hide it
+            return torch.from_numpy(self.loss.of(found, labels))
+
+        return _without_nan(self._each(model, rows, measure, torch.float64)[0], rows)
+
+    def response(self, model: Replica, rows: np.ndarray | None) -> np.ndarray:
+        """A number for each point that moves with whatever could move its loss. It may be NaN."""
+
+        def size(found: Tensor, _: Tensor) -> Tensor:
+            return found.reshape(len(found), -1).double().nan_to_num(0, 0, 0).square().sum(dim=1)
+
+        return self._each(model, rows, size if self.loss.function else _margin, torch.float64)[0]
 
     def predictions(self, model: Replica) -> "Predictions":
-        margins, classes, confidence = self._each(model, None, _predict, 3)
+        margins, classes, confidence = self._each(model, None, _predict, model.dtype, count=3)
         return Predictions(_without_nan(margins, None), classes.astype(np.int64), confidence)
 
     @torch.no_grad()
@@ -61,16 +101,17 @@ class Points:
         self,
         model: Replica,
         rows: np.ndarray | None,
-        measure: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-        count: int,
+        measure: Callable[[Tensor, Tensor], Tensor],
+        dtype: torch.dtype,
+        count: int = 1,
     ) -> np.ndarray:
-        """`count` values for each point, from its logits and label; the first is its margin."""
+        """`count` values for each point, from its outputs and label."""
         # Allocated once: small results kept between large temporaries would fragment the heap.
-        points = len(self if rows is None else rows)
-        values = torch.empty(count, points, dtype=model.dtype, device="cpu")
-        for place, (inputs, labels) in enumerate(self.batches(model, rows)):
-            start = place * self.batch_size
-            values[:, start : start + len(labels)] = measure(logits(model, inputs), labels)
+        points, start = len(self if rows is None else rows), 0
+        values = torch.empty(count, points, dtype=dtype, device="cpu")
+        for inputs, labels in self.batches(model, rows):
+            end = start + len(labels)
+            values[:, start:end], start = measure(outputs(model, inputs), labels), end
         return values.numpy()
 
 
@@ -80,10 +121,10 @@ class Predictions(NamedTuple):
     confidence: np.ndarray  # the log-odds of the predicted class, which read no label
 
 
-def _without_nan(margins: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
-    if (failed := np.isnan(margins)).any():
+def _without_nan(values: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
+    if (failed := np.isnan(values)).any():
         raise not_a_number(f"point {failed.argmax() if rows is None else rows[failed.argmax()]}")
-    return margins
+    return values
 
 
 def not_a_number(where: str) -> ValueError:
@@ -93,55 +134,58 @@ def not_a_number(where: str) -> ValueError:
     )
 
 
-def logits(model: Callable[[torch.Tensor], object], inputs: torch.Tensor) -> torch.Tensor:
-    """The model's output as (points, logits)."""
-    output, count = model(inputs), len(inputs)
-    if isinstance(output, Mapping) and "logits" in output:
-        output = output["logits"]
-    if not isinstance(output := getattr(output, "logits", output), torch.Tensor):
-        raise ValueError(
-            f"model returns a {type(output).__name__}: "
-            "it must return a tensor, or something with one named `logits`"
-        )
-    # A model that squeezes its output also drops the batch axis of a single point.
-    if output.ndim > 2 or not (output.shape[:1] == (count,) or (count == 1 and output.ndim < 2)):
-        raise ValueError(
-            f"model returns shape {tuple(output.shape)} for {count} points: "
-            f"logits must have shape ({count},) or ({count}, classes)"
-        )
-    return output.reshape(count, -1)
-
-
 def read_points(
     model: nn.Module,
     data: Data,
     budget: MemoryBudget = DEFAULT_BUDGET,
     max_points: float = math.inf,
+    loss: Loss | None = ZERO_ONE,
 ) -> Points:
-    """Read the data, and check the model on a few of its points."""
-    inputs, labels = read_data(data, budget.data, max_points)
-    replica = Replica(model)
-
-    def probe(count: int) -> torch.Tensor:
-        return _as_input(replica, inputs[torch.from_numpy(spread_rows(len(inputs), count))])
-
+    """Read the data, and check the model on a few of its points. A Hessian needs no `loss`."""
+    segments, replica = read_data(data, budget.data, max_points), Replica(model)
+    largest = max((segment.inputs for segment in segments), key=lambda batch: batch.point_entries)
+    two = largest.take([0, len(largest) // 2]).map(replica.as_input)
     # First, because a copy that shares the model's layers must be stopped before it changes them.
-    check_copies(model, logits, torch.cat([probe(2)] * 2)[:2])
-    point_bytes = bytes_per_point(replica.model, logits, probe(1))
-    within = _BATCH_ENTRIES // max(1, inputs.shape[1:].numel()), budget.batches // point_bytes
-    batch_size = max(1, min(_MAX_BATCH, *within))
-    points = probe(min(_PROBE_POINTS, max(MIN_BATCH, batch_size)))
-    check_points_are_independent(replica, logits, points)
-    with torch.no_grad():
-        first = logits(replica, points)
-    if _looks_like_probabilities(first):
+    check_copies(model, two)
+    point_bytes = bytes_per_point(replica.model, two)
+    within = _BATCH_ENTRIES // max(1, largest.point_entries), budget.batches // point_bytes
+    points = Points(segments, budget, point_bytes, max(1, min(_MAX_BATCH, *within)))
+
+    probe, probe_labels = points.probe(replica, _PROBE_POINTS)
+    first = check_points_are_independent(replica, probe)
+    points = replace(points, loss=loss or ZERO_ONE, classes=max(2, first[0].numel()))
+    labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.function)
+    if is_custom and not first.isnan().any():
+        _check_loss_is_pointwise(points.loss, first, probe_labels)
+    try:
+        indices = targets.class_indices(labels, first)
+    except ValueError:
+        if not (is_custom or (loss is None and targets.may_be_targets(labels[0]))):
+            raise
+        return replace(points, likelihood=targets.likelihood_of(labels))
+    if is_custom:
+        return points
+    if targets.looks_like_probabilities(first.reshape(len(first), -1)):
         warnings.warn(
             "the model's outputs look like probabilities; it must return raw logits, "
             "with no final sigmoid or softmax",
             stacklevel=3,
         )
-    indices = _class_indices(labels.cpu(), first.shape[1])
-    return Points(inputs, indices, max(2, first.shape[1]), budget, point_bytes, batch_size)
+    parts = zip(segments, indices.split([*map(len, labels)]), strict=True)
+    return replace(points, segments=[Segment(segment.inputs, part) for segment, part in parts])
+
+
+def _check_loss_is_pointwise(loss: Loss, found: Tensor, labels: Tensor) -> None:
+    """Outputs of shape (N, 1) and labels of shape (N,) broadcast, and that mixes the points."""
+    together = loss.of(found.clone(), labels.clone())
+    for rows in np.array_split(np.arange(len(found))[::-1], max(1, len(found) // 2)):
+        apart = loss.of(found[rows.tolist()], labels[rows.tolist()])
+        if not np.allclose(together[rows], apart, 1e-4, 1e-6 * np.ptp(loss.range)):
+            raise ValueError(
+                f"loss is random, or mixes the points of a batch, on outputs of shape "
+                f"{tuple(found.shape)} and labels of shape {tuple(labels.shape)}: a point's loss "
+                "must depend on that point alone"
+            )
 
 
 def spread_rows(points: int, count: int) -> np.ndarray:
@@ -149,41 +193,15 @@ def spread_rows(points: int, count: int) -> np.ndarray:
     return np.arange(min(count, points)) * points // min(count, points)
 
 
-def _as_input(model: Replica, inputs: torch.Tensor) -> torch.Tensor:
-    inputs = inputs.to(model.device)
-    return inputs.to(model.dtype) if inputs.is_floating_point() else inputs
+def _margin(found: Tensor, labels: Tensor) -> Tensor:
+    return targets.margin(found.reshape(len(found), -1), labels)
 
 
-def _margin(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    if outputs.shape[1] == 1:
-        return (2 * labels - 1) * outputs[:, 0]
-    true = outputs.gather(1, labels[:, None])[:, 0]
-    return true - outputs.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
-
-
-def _predict(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    classes = outputs.argmax(dim=1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).long()
-    log_odds = outputs[:, 0].abs()
-    if outputs.shape[1] > 1:
-        others = outputs.scatter(1, classes[:, None], -torch.inf)
-        log_odds = outputs.amax(dim=1) - others.logsumexp(dim=1)
-    return torch.stack([_margin(outputs, labels), classes.to(outputs), log_odds])
-
-
-def _looks_like_probabilities(outputs: torch.Tensor) -> bool:
-    if outputs.min() < 0 or outputs.max() > 1 or not outputs.any():
-        return False
-    return outputs.shape[1] == 1 or bool(((outputs.sum(dim=1) - 1).abs() < 1e-3).all())
-
-
-def _class_indices(labels: torch.Tensor, logit_count: int) -> torch.Tensor:
-    values = labels.double()
-    if logit_count == 1 and (values.abs() == 1).all():
-        return (values > 0).long()
-    valid = (values >= 0) & (values < max(2, logit_count)) & (values == values.round())
-    if not valid.all():
-        allowed = f"with {logit_count} logits, labels must be whole, from 0 to {logit_count - 1}"
-        if logit_count == 1:
-            allowed = "with one logit, labels must all be 0 or 1, or all be -1 or +1"
-        raise ValueError(f"labels contains {values[~valid][0].item():g}: {allowed}")
-    return values.long()
+def _predict(found: Tensor, labels: Tensor) -> Tensor:
+    logits = found.reshape(len(found), -1)
+    classes = logits.argmax(dim=1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
+    log_odds = logits[:, 0].abs()
+    if logits.shape[1] > 1:
+        others = logits.scatter(1, classes[:, None], -torch.inf)
+        log_odds = logits.amax(dim=1) - others.logsumexp(dim=1)
+    return torch.stack([targets.margin(logits, labels), classes.to(logits), log_odds])

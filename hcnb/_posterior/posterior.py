@@ -1,20 +1,24 @@
 """The Gaussian posterior of equation (24)."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hcnb._checks import non_negative, whole_number
-from hcnb._posterior.hessian import diagonal_hessian
+from hcnb._checks import brief, non_negative, one_line, whole_number
+from hcnb._posterior.hessian import MAX_EXACT_CLASSES, hessian_on, rough_curvature
+from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.noise import LANES, Stream
+from hcnb._posterior.points import Points, read_points
 from hcnb._posterior.reading import Data
 from hcnb._posterior.replica import Replica, copy_model, placement, train_mode_copy, trainable
 from hcnb._posterior.runtime import isolated
 
 _STEPS_PER_STD = 32  # rounding to so fine a grid changes a variance by under 1 in 10,000
+_NEGLIGIBLE = 1e-5  # of 1 / sigma^2: a rough curvature below this needs no exact one
 _MASK = -1e9  # a weight this low masks a class, whatever its noise
 
 
@@ -27,6 +31,7 @@ class Posterior:
     sigma: float
     # Weights that may have no effect at all.
     _without_curvature: tuple[str, ...] = field(default=(), repr=False)
+    _hessian: str = field(default="Gauss-Newton", repr=False)  # for the certificate
 
     def draw(self, index: int, seed: int = 0) -> nn.Module:
         """A new copy of the model, in eval mode, with the weights of one draw.
@@ -63,9 +68,10 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
     Parameters
     ----------
     model : torch.nn.Module
-        A trained classifier that returns raw logits. It is not changed.
+        It returns raw logits, or a regression's predictions. It is not changed.
     data : (inputs, labels), Dataset or DataLoader
-        The training points, on which H is `diagonal_hessian(model, data)`.
+        The training points, on which H is `diagonal_hessian(model, data)`. That is not computed
+        where a quick estimate puts it far below 1 / sigma^2.
     sigma : float
         The largest standard deviation of a weight. Frozen weights are not perturbed.
 
@@ -80,9 +86,44 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
     tensor([0.5000, 0.5000])
     """
     sigma = non_negative("sigma", sigma)
-    hessian = diagonal_hessian(model, data)
+    check_module(model)
     with isolated():
-        return posterior_from_hessian(copy_model(model), hessian, sigma)
+        points = read_points(model, data, loss=None)
+        posterior = posterior_on(copy_model(model), points, sigma)
+        own = {name: std.clone() for name, std in posterior.std.items()}
+        return replace(posterior, std=own)
+
+
+def posterior_on(
+    model: nn.Module, points: Points, sigma: float, rows: np.ndarray | None = None
+) -> Posterior:
+    """The same, with the data already read, and with no copy of the model."""
+    try:
+        limit = _NEGLIGIBLE / sigma / sigma if sigma else 0
+        peaks = rough_curvature(model, points, limit, rows) if sigma else {}
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # any posterior gives a valid bound
+        if rows is None:
+            cause = brief(one_line(error))
+            warnings.warn(f"every weight gets the width sigma: no gradient ({cause})", stacklevel=3)
+        return isotropic(model, sigma, tuple(trainable(model)), "none: no gradient")
+    if peaks is not None:
+        flat = tuple(name for name, peak in peaks.items() if not peak)
+        return isotropic(model, sigma, flat, "negligible")
+    posterior = posterior_from_hessian(model, hessian_on(model, points, rows), sigma)
+    is_exact = points.classes <= MAX_EXACT_CLASSES
+    return posterior if is_exact else replace(posterior, _hessian="Gauss-Newton, sampled")
+
+
+def isotropic(
+    model: nn.Module, sigma: float, flat: tuple[str, ...] = (), hessian: str = ""
+) -> Posterior:
+    """Its widths are views of one number, and take no memory."""
+    device, dtype = placement(model)
+    width = torch.tensor(sigma, dtype=dtype, device=device)
+    std = {name: width.expand(weight.shape) for name, weight in trainable(model).items()}
+    return Posterior(model, std, sigma, flat, hessian)
 
 
 def posterior_from_hessian(model: nn.Module, hessian: dict[str, Tensor], sigma: float) -> Posterior:

@@ -1,34 +1,44 @@
-"""Read a pair of arrays, a Dataset or a DataLoader once, in one fixed order."""
+"""Read arrays, a Dataset or a DataLoader once, in one fixed order."""
 
 import copy
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import chain, zip_longest
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from itertools import zip_longest
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves
 
-from hcnb._checks import as_array, check_same_order
+from hcnb._checks import as_array, brief
+from hcnb._posterior.batch import Batch, split_batch
 from hcnb._progress import progress
 
-Data = tuple[Any, ...] | list[Any] | torch_data.Dataset | torch_data.DataLoader
-_ALLOWED = "data must be an (inputs, labels) pair, or a Dataset or DataLoader of such pairs"
+Data = tuple[Any, ...] | list[Any] | Mapping[str, Any] | torch_data.Dataset | torch_data.DataLoader
 _READ_BATCH = 64
+
+
+class Segment(NamedTuple):
+    """Consecutive points of one shape. Padding them further could change a model's outputs."""
+
+    inputs: Batch
+    labels: torch.Tensor
 
 
 def check_size(data: Data, name: str, max_points: float) -> None:
     """Refuse too many points before reading any. A stream of unknown length is checked as read."""
-    sized: Any = data[0] if isinstance(data, tuple | list) and data else data
+    parts: list[Any] = [data]
     if isinstance(data, torch_data.DataLoader):
         is_stream = isinstance(data.dataset, torch_data.IterableDataset)
-        sized = data.dataset if is_stream else data.sampler
-    with suppress(TypeError):
-        _check_count(len(sized), name, max_points)
+        parts = [data.dataset if is_stream else data.sampler]
+    elif isinstance(data, tuple | list | Mapping):
+        parts = [*data.values()] if isinstance(data, Mapping) else [*data[:1], *data[-1:]]
+    for part in parts:
+        with suppress(TypeError):
+            _check_count(len(part), name, max_points)
 
 
 def _check_count(count: int, name: str, max_points: float) -> None:
@@ -38,83 +48,83 @@ def _check_count(count: int, name: str, max_points: float) -> None:
 
 def read_data(
     data: Data, max_bytes: float = math.inf, max_points: float = math.inf
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Inputs and labels, one row a point. A loader's inputs go to disk beyond `max_bytes`."""
+) -> list[Segment]:
+    """A loader's batches go to disk beyond `max_bytes`."""
     if type(data) is torch_data.TensorDataset:  # a subclass may transform its items
         data = data.tensors
     if isinstance(data, torch_data.Dataset):
         data = torch_data.DataLoader(data, _READ_BATCH)
     with torch.device("cpu"):  # whatever the default device is
         if isinstance(data, torch_data.DataLoader):
-            inputs, labels = _join(_batches(data), max_bytes, max_points)
+            segments = _join(_batches(data), max_bytes, max_points)
         else:
-            inputs, labels = _pair(data)
-    if len(inputs) == 0:
+            segments = [Segment(*split_batch(data, is_collated=False))]
+    if not (segments and len(segments[0].labels)):
         raise ValueError("data has 0 points: it must have at least 1")
-    return inputs, labels
+    return segments
 
 
-def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {_ALLOWED}")
-    check_same_order(inputs=batch[0], labels=batch[1])
-    try:
-        inputs, labels = _tensor("inputs", batch[0]), _tensor("labels", batch[1])
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"data does not hold arrays of numbers ({error}): {_ALLOWED}") from None
-    if inputs.ndim == 0 or labels.shape not in ((len(inputs),), (len(inputs), 1)):
-        raise ValueError(
-            f"data has inputs of shape {tuple(inputs.shape)} and labels of shape "
-            f"{tuple(labels.shape)}: N inputs need labels of shape (N,) or (N, 1)"
-        )
-    return inputs, labels.flatten()
+def _join(batches: Iterable[Any], max_bytes: float, max_points: float) -> list[Segment]:
+    """Each tensor of a batch has a flat buffer, of which the segments are views."""
+    runs: list[tuple[int, list[torch.Size]]] = []  # each segment's points, and its rows' shapes
+    structure, buffers, count, size = None, list[_Buffer](), 0, 0
+    with ExitStack() as files:
+        for batch in progress("Reading", iter(batches), unit="batch"):
+            inputs, labels = split_batch(batch, is_collated=True)
+            tensors = [*inputs.tensors, labels]
+            if structure is None:
+                structure, buffers = inputs.structure, [_Buffer(files) for _ in tensors]
+            if inputs.structure != structure:
+                raise ValueError("data has batches with different inputs: give all the same ones")
+            if not len(labels):
+                continue
+            _check_count(count := count + len(labels), "data", max_points)
+            size += sum(tensor.nbytes for tensor in tensors)
+            for buffer, tensor in zip(buffers, tensors, strict=True):
+                buffer.append(tensor, to_disk=size > max_bytes)
+            shapes = [tensor.shape[1:] for tensor in tensors]
+            earlier = runs.pop()[0] if runs and runs[-1][1] == shapes else 0
+            runs.append((earlier + len(labels), shapes))
+        if not (runs and structure):
+            return []
+        columns = [
+            buffer.views([(rows, *shapes[place]) for rows, shapes in runs])
+            for place, buffer in enumerate(buffers)
+        ]
+    return [Segment(Batch([*row[:-1]], structure), row[-1]) for row in zip(*columns, strict=True)]
 
 
-def _tensor(name: str, values: Any) -> torch.Tensor:
-    if isinstance(values, torch.Tensor) and not torch.masked.is_masked_tensor(values):
-        return values.detach()
-    return torch.from_numpy(np.require(as_array(name, values), requirements=["C", "W"]))
+class _Buffer:
+    """Flat tensors joined in memory, or in a nameless file that lasts as long as its views."""
 
+    def __init__(self, files: ExitStack) -> None:
+        self._files, self._held = files, list[torch.Tensor]()
+        self._file: IO[bytes] | None = None
 
-def _join(
-    batches: Iterable[Any], max_bytes: float, max_points: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    labels: list[torch.Tensor] = []
-
-    def checked_inputs() -> Iterator[torch.Tensor]:
-        shapes, count = set(), 0
-        for inputs, some_labels in map(_pair, progress("Reading", iter(batches), unit="batch")):
-            shapes.add(tuple(inputs.shape[1:]))
-            if len(shapes) > 1:
-                raise ValueError(
-                    f"data has inputs of shapes {sorted(shapes)}: pad them to one shape"
-                )
-            _check_count(count := count + len(inputs), "data", max_points)
-            labels.append(some_labels.clone())  # a stream may reuse its buffers
-            yield inputs.clone()
-
-    held, size, remaining = [], 0, checked_inputs()
-    for part in remaining:
-        held.append(part)
-        if (size := size + part.nbytes) > max_bytes:
-            return _on_disk(chain(held, remaining), like=part), torch.cat(labels)
-    return (torch.cat(held), torch.cat(labels)) if held else (torch.empty(0), torch.empty(0))
-
-
-def _on_disk(parts: Iterable[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-    """Join the parts in a nameless temporary file, which lasts as long as the tensor."""
-    with tempfile.TemporaryFile() as file:
+    def append(self, tensor: torch.Tensor, to_disk: bool) -> None:
+        self._held.append(tensor.flatten().clone())  # a stream may reuse its buffers
+        if not to_disk:
+            return
+        if self._file is None:
+            self._file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._dtype = tensor.dtype
         try:
-            for part in parts:
-                if part.dtype != like.dtype:
-                    raise ValueError(f"data mixes {like.dtype} and {part.dtype} inputs: use one")
-                file.write(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            file.flush()
+            for part in self._held:
+                if part.dtype != self._dtype:
+                    raise ValueError(f"data mixes {self._dtype} and {part.dtype}: use one")
+                self._file.write(part.cpu().view(torch.uint8).numpy().data)
+            self._file.flush()
         except OSError as error:
             error.add_note(f"while copying the data to {tempfile.gettempdir()}; TMPDIR moves it")
             raise
-        mapped = torch.from_numpy(np.memmap(file, np.uint8))
-    return mapped.view(like.dtype).view(-1, *like.shape[1:])
+        self._held.clear()
+
+    def views(self, shapes: list[tuple[int, ...]]) -> list[torch.Tensor]:
+        if self._file is None:
+            flat, self._held = torch.cat(self._held), []
+        else:
+            flat = torch.from_numpy(np.memmap(self._file, np.uint8)).view(self._dtype)
+        return [*map(torch.Tensor.view, flat.split([*map(math.prod, shapes)]), shapes)]
 
 
 def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
@@ -127,9 +137,18 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
         for value in tree_leaves(items):  # torch would drop a mask
             if isinstance(value, np.ma.MaskedArray):
                 as_array("data", value)
-        return loader.collate_fn(items)
+        try:
+            return loader.collate_fn(items)
+        except RuntimeError as error:
+            if loader.collate_fn is not torch_data.default_collate:
+                raise
+            raise ValueError(
+                f"data has items that do not stack ({brief(str(error))}): pass a DataLoader "
+                "with the collate_fn that pads them"
+            ) from None
 
-    batch_size = None if loader.batch_sampler is None else loader.batch_size or _READ_BATCH
+    batch_size = getattr(loader.batch_sampler, "batch_size", _READ_BATCH)
+    batch_size = None if loader.batch_sampler is None else batch_size
     plain = torch_data.DataLoader(loader.dataset, batch_size, sampler=order, collate_fn=collate)
     # A subclass may transform its batches, so it is given the plain loader's settings.
     in_order = copy.copy(loader)
@@ -140,7 +159,7 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
     # Its own `__iter__` may never end, or draw on an iterator that it made before.
     batches, expected = iter(in_order), iter(plain.batch_sampler or [[n] for n in order])
     for batch, items in zip_longest(batches, expected):
-        if batch is None or items is None or len(_pair(batch)[1]) != len(items):
+        if batch is None or items is None or len(split_batch(batch, True)[1]) != len(items):
             raise ValueError(
                 f"data is a {type(loader).__name__} whose own __iter__ repeats or skips points: "
                 "pass its Dataset, or the (inputs, labels) that it should give"

@@ -6,8 +6,10 @@ weights (a merged adapter, a cached bias, a renormalised layer) is derived from 
 """
 
 import copy
+import gc
 from collections.abc import Iterator
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -49,10 +51,36 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
     # deepcopy refuses a tensor that has a graph.
     memo |= {id(value): value.detach().clone() for _, value in computed_tensors(model)}
     with torch.no_grad():
-        twin = copy.deepcopy(model, memo)
+        try:
+            twin = copy.deepcopy(model, attempt := dict(memo))
+        except Exception:  # each library has its own way to refuse a copy
+            twin = copy.deepcopy(model, attempt := memo | _uncopyable(model))
+    memo |= attempt
     _restore_requires_grad(twin, model)  # TorchScript's copy loses it
     twin.zero_grad()
     return twin
+
+
+def _uncopyable(model: nn.Module) -> dict[int, Any]:
+    """Locks, open files and the like, by id, for copies to share.
+
+    If one of them leads back to the weights, `check_copies` refuses the model.
+    """
+    found: dict[int, Any] = {}
+    seen: dict[int, Any] = {id(model): model}
+    pending: list[Any] = [model]
+    while pending:
+        for value in gc.get_referents(pending.pop()):
+            if id(value) in seen or isinstance(value, type | FunctionType | Tensor):
+                continue
+            seen[id(value)] = value
+            try:
+                if not isinstance(value, nn.Module):
+                    (copy.deepcopy if hasattr(value, "__deepcopy__") else copy.copy)(value)
+                pending.append(value)
+            except Exception:
+                found[id(value)] = value
+    return found
 
 
 def cast(twin: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -103,8 +131,11 @@ class Replica:
         """Free the copy's memory until the next use."""
         self._copy = None
 
-    def __call__(self, inputs: Tensor) -> object:
-        return self.model()(inputs)
+    def __call__(self, /, *inputs: object, **named: object) -> object:
+        return self.model()(*inputs, **named)
+
+    def as_input(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 
     def model(self) -> nn.Module:
         """A copy in eval mode, for one forward pass."""

@@ -9,21 +9,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.memory import model_bytes
 from hcnb._posterior.model_checks import check_points_are_independent
 from hcnb._posterior.noise import Stream, lane_states, perturb
-from hcnb._posterior.points import Points, logits
+from hcnb._posterior.points import Points
 from hcnb._posterior.posterior import Posterior, flatten
 from hcnb._posterior.replica import Replica, placement
 
 Result = TypeVar("Result")
-Margins = Callable[[np.ndarray | None], np.ndarray]
+Evaluate = Callable[[np.ndarray | None], np.ndarray]
 
 _CHECK_DRAWS = range(2**32, 2**32 + 3)  # in the pilots' stream, apart from all of them
 _CHECK_POINTS = 8
@@ -79,9 +80,16 @@ class PosteriorSampler:
         list(self._pool.map(fill, draws, out))
 
     def map(
-        self, stream: Stream, draws: range, task: Callable[[int, Margins], Result]
+        self,
+        stream: Stream,
+        draws: range,
+        task: Callable[[int, Evaluate], Result],
+        measure: Callable[[Replica, np.ndarray | None], np.ndarray] | None = None,
     ) -> Iterator[Result]:
-        """Yield `task(j, margins)` in order; `margins(rows)` evaluates draw j (None: all rows)."""
+        """Yield `task(j, evaluate)` in order.
+
+        `evaluate(rows)` gives draw j's margins, or its `measure`, on those rows (None: all).
+        """
         self.centre.release()  # the memory budget holds one copy of the frozen weights
         idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
         for replica in self._replicas:
@@ -91,7 +99,7 @@ class PosteriorSampler:
             replica = idle.get()
             try:
                 replica.draw(self._mean, self._std, self.seed, stream, index)
-                return task(index, lambda rows: self.points.margins(replica, rows))
+                return task(index, partial(measure or self.points.margins, replica))
             finally:
                 idle.put(replica)
 
@@ -100,26 +108,26 @@ class PosteriorSampler:
         self._verify(self._trials())
 
     def weights_without_effect(self) -> list[str]:
-        """Those with no curvature whose noise, however large, moves no margin."""
+        """Those with no curvature whose noise, however large, moves no output."""
         replica, std = Replica(self.centre.template, self.centre.dtype), self._posterior.std
         self.centre.release()
 
-        def margins(shaken: Sequence[str], rows: np.ndarray | None) -> np.ndarray:
+        def response(shaken: Sequence[str], rows: np.ndarray | None) -> np.ndarray:
             # The rest keep their noise: a factor of a product acts only while the other is not 0.
             widths = flatten([std[name] + (name in shaken) for name in std], replica.dtype)
             replica.release()
             replica.draw(self._mean, widths, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
-            return self.points.margins(replica, rows, allow_nan=True)
+            return self.points.response(replica, rows)
 
         def without_effect(names: list[str], rows: np.ndarray | None, usual: np.ndarray) -> list:
-            if np.array_equal(margins(names, rows), usual):
+            if np.array_equal(response(names, rows), usual):
                 return names
             halves = (names[: len(names) // 2], names[len(names) // 2 :]) if len(names) > 1 else ()
             return [name for half in halves for name in without_effect(half, rows, usual)]
 
         names = list(self._posterior._without_curvature) if self._std.any() else []
         for rows in self._probe_rows, None:
-            names = names and without_effect(names, rows, margins([], rows))
+            names = names and without_effect(names, rows, response([], rows))
         return names
 
     def _calibrate(self) -> None:
@@ -136,7 +144,7 @@ class PosteriorSampler:
             ) from None
         # Noise can open a path that is shut at the centre, as behind a layer of zeros.
         fresh.draw(self._mean, self._std, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
-        check_points_are_independent(fresh, logits, self._probe())
+        check_points_are_independent(fresh, self._probe())
         fresh.release()
         if len(self._replicas) > 1 and not self._can_run_together():
             del self._replicas[1:]
@@ -174,8 +182,8 @@ class PosteriorSampler:
         found = [*self._pool.map(run, self._replicas, _CHECK_DRAWS[:2])]
         return np.array_equal(found, self._expected[:2, 0], equal_nan=True)
 
-    def _probe(self) -> Tensor:
-        return next(self.points.batches(self.centre, self._probe_rows, _CHECK_POINTS))[0]
+    def _probe(self) -> Batch:
+        return self.points.probe(self.centre, _CHECK_POINTS)[0]
 
     def _trials(self) -> np.ndarray:
         """All replicas at once, each on another draw, so that any state they share shows."""

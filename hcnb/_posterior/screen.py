@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 from hcnb._posterior.noise import Stream
-from hcnb._posterior.sampler import Margins, PosteriorSampler
+from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._progress import progress
 
 # (pilots, half-width in spreads). Few pilots misjudge a spread, so early rounds keep more points.
@@ -32,7 +32,7 @@ def spreads_of(
 ) -> np.ndarray:
     """`margins` are the centre's on those rows."""
 
-    def squared_shift(_: int, margins_of: Margins) -> np.ndarray:
+    def squared_shift(_: int, margins_of: Evaluate) -> np.ndarray:
         with np.errstate(invalid="ignore"):  # an infinite margin never flips
             return np.nan_to_num(margins_of(rows).astype(float) - margins) ** 2
 

@@ -66,6 +66,9 @@ def _add_audit(parser: argparse.ArgumentParser) -> None:
         text = "a class that the model never predicts; repeat it for more"
         step.add_argument("--class", dest="classes", metavar="NAME", action="append", help=text)
     status.add_argument("--json", action="store_true", help="print the numbers as JSON")
+    text = "declare that the pool is an independent sample which played no part in training or "
+    text += "choosing the model, and also bound the error on unseen data"
+    status.add_argument("--independent-sample", action="store_true", help=text)
 
 
 def _count(text: str) -> int:
@@ -120,7 +123,11 @@ def _audit(given: argparse.Namespace) -> str:
         return spreadsheets.add(given.state, given.batch, given.classes or ())
     audit = spreadsheets.load(given.state)
     names = "upper", "lower", "labels", "verdict", "labels_needed"
-    return json.dumps({name: getattr(audit, name) for name in names}) if given.json else str(audit)
+    numbers, text = {name: getattr(audit, name) for name in names}, str(audit)
+    if given.independent_sample:
+        unseen = audit.holdout_bound(independent_sample=True)
+        numbers["unseen_upper"], text = unseen.upper, f"{text}\nAs a separate claim: {unseen}"
+    return json.dumps(numbers) if given.json else text
 
 
 @contextmanager

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from hcnb import _bounds, _labels, _posterior
 from hcnb._bounds.coreset import frank_wolfe
-from hcnb._bounds.matrix import LossMatrix
+from hcnb._bounds.matrix import AnyLossMatrix
 from hcnb._files import Snapshot
 from hcnb._labels.plan import plan_audit
-from hcnb._posterior.losses import loss_matrix
+from hcnb._posterior.losses import loss_matrix, spot_check_rows
 from hcnb._posterior.noise import Stream, generator
 from hcnb._posterior.points import Predictions, read_points
 from hcnb._posterior.posterior import Posterior, fit_posterior, posterior_from_hessian
 from hcnb._posterior.reading import Data
 from hcnb._posterior.runtime import environment, isolated
-from hcnb._posterior.sampler import Margins, PosteriorSampler
+from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._progress import progress
 from hcnb.experiments import _label_budgets, _mlp, _pipeline
 from hcnb.experiments._data import Images
@@ -102,8 +102,8 @@ def _sampled_errors(
     with isolated():
         points = read_points(posterior._model, data)
 
-        def errors(draw: int, margins_of: Margins) -> int:
-            rows = generator(seed, Stream.SPOT_CHECK, draw).integers(len(points), size=count)
+        def errors(draw: int, margins_of: Evaluate) -> int:
+            rows = spot_check_rows(sampler, draw, count)
             return int(np.sum(margins_of(rows) <= 0))
 
         with PosteriorSampler(posterior, points, seed) as sampler:
@@ -176,7 +176,7 @@ def _round(
     return found | {"next": candidates[np.append(picked, others)[:batch]].tolist()}
 
 
-def _first_picked(pseudo_losses: LossMatrix | np.ndarray, count: int) -> np.ndarray:
+def _first_picked(pseudo_losses: AnyLossMatrix | np.ndarray, count: int) -> np.ndarray:
     """The first `count` points that Frank-Wolfe picks; fewer if it fits or stalls before that."""
     steps = range(1, _MAX_STEPS_PER_POINT * count + 1)
     # A step adds at most one point and drops none, so the size is sorted by m.

@@ -125,7 +125,7 @@ def test_the_input_is_not_changed():
         ({"losses": [[0, 1], [1]]}, "different lengths"),
         ({"loss_range": (1, 1)}, r"loss_range=\(1, 1\).* low < high"),
         ({"loss_range": (0, np.inf)}, "loss_range=.* finite"),
-        ({"losses": packed(np.eye(2)), "loss_range": (0, 2)}, "a 0-1 matrix"),
+        ({"losses": packed(np.eye(2)), "loss_range": (0, 2)}, "this matrix has"),
     ],
 )
 def test_bad_input_is_named_in_one_line(change, message):

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations
 from torch.utils import data as torch_data
 
 import hcnb
-from hcnb._posterior import certify, memory
+from hcnb._posterior import memory, timing
 from hcnb._posterior.points import read_points
 from hcnb._posterior.reading import read_data
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
@@ -29,7 +29,7 @@ VERSION_1 = Path(__file__).parent / "certificate-v1.json"
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr(certify, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 def tied():
@@ -272,7 +272,7 @@ def test_batches_shrink_to_the_budget_for_wide_layers_and_many_classes():
 
 
 def test_a_loader_beyond_the_budget_goes_to_disk_unchanged():
-    inputs, _ = read_data(torch_data.DataLoader(DATASET, 2), max_bytes=20)
+    (inputs,) = read_data(torch_data.DataLoader(DATASET, 2), max_bytes=20)[0].inputs.tensors
     assert torch.equal(inputs, INPUTS) and not inputs.untyped_storage().resizable()
     with pytest.raises(ValueError, match="the limit is 10"):
         read_data(Streamed(), max_points=10)

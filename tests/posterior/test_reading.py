@@ -9,12 +9,17 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset
 
 import hcnb
-from hcnb._posterior.reading import read_data
+from hcnb._posterior import reading
 from tests.posterior.models import Wired, points, relu_network
 from tests.posterior.test_isolation import matrix_of
 
 INPUTS, LABELS = torch.arange(23.0)[:, None], torch.arange(23) % 2
 DATASET = TensorDataset(INPUTS, LABELS)
+
+
+def read_data(data):
+    ((inputs, labels),) = reading.read_data(data)
+    return *inputs.tensors, labels.flatten()
 
 
 class Streamed(torch_data.IterableDataset):
@@ -121,7 +126,11 @@ def test_random_augmentation_is_fixed_for_all_draws():
         (1, (torch.zeros(2, 4), [0, 2]), "labels contains 2: with one logit"),
         (1, (torch.zeros(2, 4), [0, -1]), "labels contains -1: with one logit"),
         (3, (torch.zeros(2, 4), [0, 1, 2]), r"labels of shape \(3,\)"),
-        (3, (torch.zeros(2, 4), torch.eye(3)[:2]), r"labels of shape \(2, 3\)"),
+        (3, (torch.zeros(2, 4), torch.eye(4)[:2]), r"labels of shape \(2, 4\)"),
+        (3, (torch.zeros(2, 4), torch.ones(2, 3)), "row 0 of labels is not one-hot.* loss="),
+        (3, {"input": torch.zeros(2, 4), "y": [0, 1]}, "exactly one must be 'labels'"),
+        (3, {"input": torch.zeros(2, 4), "text": ["a", "b"], "label": [0, 1]}, "numbers in text"),
+        (3, DataLoader([(torch.zeros(n), 0) for n in (3, 4)], 2), "collate_fn that pads"),
         (3, (torch.zeros(2, 4), ["a", "b"]), "arrays of numbers"),
         (3, (torch.zeros(0, 4), []), "data has 0 points"),
         (3, torch_data.Subset(DATASET, []), "data has 0 points"),
@@ -130,7 +139,7 @@ def test_random_augmentation_is_fixed_for_all_draws():
 )
 def test_bad_data_is_named(classes, data, message):
     with pytest.raises(ValueError, match=message):
-        hcnb.fit_posterior(relu_network(classes), data)
+        hcnb.certify(relu_network(classes), points(5, classes), data)
 
 
 @pytest.mark.parametrize("classes", [1, 3])
@@ -159,7 +168,8 @@ def test_probabilities_get_a_warning(classes, last):
     [
         (lambda self, x: nn.functional.dropout(self.a(x), training=True), "random in eval mode"),
         (lambda self, x: self.a(x - x.mean(dim=0)), "mixes the points of a batch"),
-        (lambda self, x: (self.a(x),), "model returns a tuple"),
+        (lambda self, x: (self.a(x).tolist(),), "model returns a float"),
+        (lambda self, x: self.a(x)[:, None], r"shape \(30, 1, 3\) .* pass loss="),
         (lambda self, x: self.a(x).T, r"model returns shape \(3, 2\) for 2 points"),
     ],
 )

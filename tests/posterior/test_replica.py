@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import hcnb
-from hcnb._posterior import certify, replica
+from hcnb._posterior import replica, timing
 from hcnb._posterior.points import read_points
 from hcnb._posterior.sampler import PosteriorSampler
 from tests.posterior.models import Wired, points, relu_network
@@ -132,7 +132,7 @@ LAYERS = {
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr(certify, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 def sign_problem(layer=nn.Linear):

@@ -1,0 +1,173 @@
+"""A batch as a tree of tensors: how it is read, how a model is called on it, and what comes out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from hcnb._checks import as_array, brief, check_same_order
+
+ALLOWED = (
+    "data must be an (inputs, labels) pair, a dict of inputs with the key 'labels', "
+    "or a Dataset or DataLoader of those"
+)
+_LABEL_KEYS = ("labels", "label")
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A model's inputs. Each tensor has one row for each point."""
+
+    tensors: list[Tensor]
+    structure: TreeSpec
+
+    @classmethod
+    def of(cls, tree: Any) -> Self:
+        return cls(*tree_flatten(tree))
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch([*map(function, self.tensors)], self.structure)
+
+    def take(self, rows: Any) -> "Batch":
+        """A copy, which a model may overwrite."""
+        index = torch.as_tensor(rows, device="cpu")
+        return self.map(lambda tensor: tensor.index_select(0, index.to(tensor.device)))
+
+    def clone(self) -> "Batch":
+        return self.map(Tensor.clone)
+
+    @property
+    def point_entries(self) -> int:
+        return sum(tensor.shape[1:].numel() for tensor in self.tensors)
+
+
+def outputs(model: Callable[..., object], inputs: Batch) -> Tensor:
+    """The model's logits or predictions, a row a point. A dict goes in as keywords."""
+    tree, count = tree_unflatten(inputs.tensors, inputs.structure), len(inputs)
+    if isinstance(tree, dict):
+        output = _first_tensor(model(**tree))
+    else:
+        output = _first_tensor(model(*tree) if isinstance(tree, tuple) else model(tree))
+    if output.shape[:1] == (count,):
+        return output
+    if count == 1 and output.ndim < 2:  # a model that squeezes also drops a single point's axis
+        return output[None]
+    raise ValueError(
+        f"model returns shape {tuple(output.shape)} for {count} points: "
+        f"logits must have shape ({count},) or ({count}, classes)"
+    )
+
+
+def logits(model: Callable[..., object], inputs: Batch) -> Tensor:
+    """`outputs` as a matrix."""
+    return outputs(model, inputs).reshape(len(inputs), -1)
+
+
+def _first_tensor(output: Any) -> Tensor:
+    """The one named `logits`, or else the first."""
+    if isinstance(output, Tensor):
+        return output
+    if getattr(output, "logits", None) is not None:
+        return _first_tensor(output.logits)
+    parts = output
+    if isinstance(output, Mapping):
+        parts = [output.get("logits"), *output.values()]
+    elif is_dataclass(output):
+        parts = [getattr(output, field.name) for field in fields(output)]
+    elif isinstance(output, SimpleNamespace):
+        parts = [*vars(output).values()]
+    for part in parts if isinstance(parts, tuple | list) else ():
+        if part is not None:
+            return _first_tensor(part)
+    raise ValueError(
+        f"model returns a {type(output).__name__}: it must return a tensor, alone or in a "
+        "container where it comes first or is named `logits`"
+    )
+
+
+def split_batch(batch: Any, is_collated: bool) -> tuple[Batch, Tensor]:
+    """The inputs and the labels of one batch, or of all the data at once."""
+    inputs, given = _inputs_and_labels(batch)
+    labels = _tensor("labels", given)
+    count = len(labels) if labels.ndim else -1
+
+    def convert(name: str, node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return {k: convert(brief(str(k)), v) for k, v in node.items() if v is not None}
+        if _holds_several_inputs(node, count, is_collated):
+            return tuple(convert(name, part) for part in node)
+        check_same_order(inputs=node, labels=given)
+        return _tensor(name, node)
+
+    found = Batch.of(convert("inputs", inputs))
+    if {tensor.shape[:1] for tensor in found.tensors} != {(count,)}:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in found.tensors) or "none"
+        raise ValueError(
+            f"data has inputs of shape {brief(shapes)} and labels of shape {tuple(labels.shape)}: "
+            "each needs one row for each point"
+        )
+    return found, labels
+
+
+def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        keys = [key for key in _LABEL_KEYS if key in batch]
+        if len(keys) != 1:
+            raise ValueError(
+                f"data gives a dict with the keys {brief(str([*batch]))}: exactly one must be "
+                "'labels' or 'label', or pass (the dict, labels)"
+            )
+        # The model never sees the labels.
+        return {key: value for key, value in batch.items() if key != keys[0]}, batch[keys[0]]
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return _without_labels(batch[0]), batch[1]
+    if isinstance(batch, tuple | list) and len(batch) > 2 and all(map(_is_array, batch)):
+        return tuple(batch[:-1]), batch[-1]
+    raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {ALLOWED}")
+
+
+def _without_labels(inputs: Any) -> Any:
+    if not isinstance(inputs, Mapping):
+        return inputs
+    return {key: value for key, value in inputs.items() if key not in _LABEL_KEYS}
+
+
+def _is_array(node: Any) -> bool:
+    return len(getattr(node, "shape", ())) > 0
+
+
+def _holds_several_inputs(node: Any, count: int, is_collated: bool) -> bool:
+    """Otherwise a sequence holds the rows of one input. A loader turns tuples into lists."""
+    if not (isinstance(node, tuple | list) and node):
+        return False
+    if len(node) == count and isinstance(node, list) and not is_collated:
+        return False
+    return all(
+        isinstance(part, Mapping)
+        or (_is_array(part) and len(part) == count)
+        or _holds_several_inputs(part, count, is_collated)
+        for part in node
+    )
+
+
+def _tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor) and not torch.masked.is_masked_tensor(values):
+        return values.detach()
+    try:
+        array = as_array(name, values)
+        # Counts beside dummy columns are features, where integers alone may be indices.
+        kinds = {dtype.kind for dtype in values.dtypes} if hasattr(values, "columns") else {""}
+        array = array.astype(float) if "b" in kinds and len(kinds) > 1 else array
+        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"data does not hold arrays of numbers in {name} ({brief(str(error))}): {ALLOWED}"
+        ) from None

@@ -1,0 +1,72 @@
+"""Estimate how long `certify` will take, from a short trial. Nothing here affects a result."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from hcnb._posterior.linearised import cost_of_a_class_pair
+from hcnb._posterior.losses import SAMPLED_POINTS, SPOT_CHECK_SIZE
+from hcnb._posterior.points import Points, spread_rows
+from hcnb._posterior.posterior import isotropic, posterior_on
+from hcnb._posterior.replica import Replica, trainable
+from hcnb._posterior.sampler import PosteriorSampler
+from hcnb._posterior.screen import BAND_SPREADS, screening_passes, spreads_of
+from hcnb._progress import announce, format_duration
+
+_TRIAL_SECONDS, _TRIAL_PILOTS = 0.05, range(2**31, 2**31 + 4)
+_LONG_SECONDS = 120
+_SECONDS_PER_NORMAL = 1.5e-9
+
+
+def announce_time(
+    model: nn.Module, train: Points, full: Points, sigma: float, draws: int, method: str
+) -> None:
+    hessian, _ = _seconds_per_point(partial(posterior_on, model, train, sigma), len(train))
+    run = partial(full.losses, Replica(model))
+    forward, rows = _seconds_per_point(run, len(full))
+    started = time.perf_counter()
+    run(spread_rows(len(full), SAMPLED_POINTS))
+    few = time.perf_counter() - started
+    del run  # the memory budget holds one copy
+    noise = _SECONDS_PER_NORMAL * sum(map(torch.numel, trainable(model).values()))
+    once = hessian * len(train) + forward * len(full)
+    seconds = sampled = once + (noise + few) * draws
+    if method == "plain":
+        seconds = once + (noise + forward * len(full)) * draws
+    elif method == "screened":
+        seconds = hessian * len(train) + _screened_seconds(model, full, sigma, draws, forward, rows)
+    message = f"Certifying {len(full):,} points on {draws:,} draws: "
+    message += f"roughly {format_duration(seconds)}."
+    if method != "sampled" and seconds > _LONG_SECONDS:
+        message += f' That is long: method="sampled" takes roughly {format_duration(sampled)}.'
+    announce(message)
+
+
+def _screened_seconds(
+    model: nn.Module, full: Points, sigma: float, draws: int, forward: float, rows: np.ndarray
+) -> float:
+    with PosteriorSampler(isotropic(model, sigma), full, seed=0) as sampler:
+        margins, started = full.margins(sampler.centre, rows), time.perf_counter()
+        reach = BAND_SPREADS * spreads_of(sampler, rows, margins, _TRIAL_PILOTS)
+        noise = (time.perf_counter() - started) / len(_TRIAL_PILOTS) - forward * len(rows)
+        cost = min(1.0, cost_of_a_class_pair(sampler) + 0.1)  # the network still runs on a tenth
+    # So few rows may hold no point of the band, so wider bands are scaled down too.
+    share = max(float(np.mean(abs(margins) < wider * reach)) / wider for wider in (1, 10, 100))
+    draw = max(0.0, noise) + forward * (cost * share * len(full) + SPOT_CHECK_SIZE)
+    return forward * len(full) * screening_passes(share) + draw * draws
+
+
+def _seconds_per_point(
+    work: Callable[[np.ndarray], object], points: int
+) -> tuple[float, np.ndarray]:
+    """Try more and more rows, spread over the data, until the time can be trusted."""
+    work(rows := np.arange(min(points, 2)))  # the first call loads and compiles
+    while True:
+        rows, started = spread_rows(points, 4 * len(rows)), time.perf_counter()
+        work(rows)
+        if (elapsed := time.perf_counter() - started) > _TRIAL_SECONDS or len(rows) == points:
+            return elapsed / len(rows), rows

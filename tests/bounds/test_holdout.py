@@ -1,0 +1,128 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binom
+
+import hcnb
+from hcnb._bounds.concentration import kl_upper
+from hcnb._bounds.matrix import LossMatrix
+
+
+@pytest.mark.parametrize("kind", [bool, int])
+def test_it_fails_at_most_delta_of_the_time_at_every_risk(kind):
+    counts, risks = np.arange(41), np.linspace(0, 1, 1001)[:, None]
+    uppers = np.array(
+        [hcnb.holdout_bound((counts[:40] < k).astype(kind), 0.1).upper for k in counts]
+    )
+    worst = (binom.pmf(counts, 40, risks) * (uppers < risks)).sum(axis=1).max()
+    assert (0.095 if kind is bool else 0.01) < worst <= 0.1
+
+
+def test_only_the_type_says_that_a_loss_is_0_or_1():
+    errors = np.arange(1000) < 20
+    exact = hcnb.holdout_bound(errors).upper
+    assert binom.cdf(20, 1000, exact) == pytest.approx(0.05)
+    assert hcnb.holdout_bound(errors * 1.0).upper > exact + 0.001
+    assert hcnb.holdout_bound(pd.Series(errors, dtype="boolean")).upper == exact
+
+
+def test_all_groups_hold_at_once_in_repeated_trials():
+    rng, risks, failures, unshared = np.random.default_rng(0), np.linspace(0.2, 0.5, 8), 0, 0
+    for _ in range(200):
+        groups = rng.integers(8, size=800)
+        errors = rng.random(800) < risks[groups]
+        table = hcnb.holdout_bound(errors, 0.1, groups=groups).by_group.sort_index()
+        failures += (table["upper"] < risks).any()
+        unshared += any(
+            hcnb.holdout_bound(errors[groups == g], 0.1).upper < risks[g] for g in range(8)
+        )
+    assert failures <= 24 and unshared > 60
+
+
+def test_a_rare_large_loss_is_covered_in_repeated_trials():
+    rng = np.random.default_rng(0)
+    samples = np.where(rng.random((300, 100)) < 0.02, 9, rng.uniform(-1, 0, (300, 100)))
+    uppers = np.array([hcnb.holdout_bound(row, 0.1, (-1, 9)).upper for row in samples])
+    assert np.mean(uppers < 0.02 * 9 - 0.98 / 2) <= 0.1 and uppers.mean() < 0.5
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from("abc")), min_size=1, max_size=20))
+def test_each_group_gets_its_own_bound_at_its_share_of_delta(pairs):
+    losses, groups = map(np.array, zip(*pairs, strict=True))
+    found = hcnb.holdout_bound(losses, groups=groups)
+    alone = {
+        g: hcnb.holdout_bound(losses[groups == g], 0.05 / len({*groups})).upper for g in groups
+    }
+    assert found.by_group["upper"].to_dict() == alone
+    assert found.upper == alone[found.worst] == max(alone.values()) >= found.mean
+
+
+def test_it_names_the_worst_group_as_text():
+    found = hcnb.holdout_bound([True, False] * 50, groups=pd.Categorical(["<b>", "a"] * 50))
+    assert (found.worst, found.upper, found.mean) == ("<b>", 1, 0.5)
+    assert "worst is '<b>'" in str(found) and "<b>" not in found._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"losses": []}, "one loss for each point"),
+        ({"losses": np.zeros((3, 2))}, "one loss for each point"),
+        ({"losses": ["a"]}, "booleans or numbers"),
+        ({"losses": [0, np.nan]}, "NaN at position 1"),
+        ({"losses": [0, 2]}, "outside loss_range"),
+        ({"groups": ["a"]}, "one name for each of the 2"),
+        ({"groups": "ab"}, "groups is a str"),
+        ({"groups": ["a", None]}, "missing at position 1"),
+        ({"losses": pd.Series([0, 1]), "groups": pd.Series(["a", "b"])[::-1]}, "different orders"),
+        ({"losses": np.zeros(10_001), "groups": range(10_001)}, "the limit is 10,000"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        hcnb.holdout_bound(**{"losses": [0, 1]} | arguments)
+
+
+def test_it_loads_no_torch():
+    code = "import sys, hcnb; hcnb.holdout_bound([True]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def audited(errors, count, **options):
+    audit = hcnb.Audit(np.ones(len(errors)), **options)
+    audit.record({n: errors[n] for n in audit.next(count)})
+    return audit
+
+
+def test_an_audit_of_an_independent_pool_covers_unseen_data_in_repeated_trials():
+    rng = np.random.default_rng(0)
+    audits = [audited(rng.random(60) < 0.3, 55, delta=0.1, seed=seed) for seed in range(150)]
+    unseen = np.array([audit.holdout_bound(independent_sample=True).upper for audit in audits])
+    assert np.mean(unseen < 0.3) <= 0.1 < np.mean([audit.upper < 0.3 for audit in audits])
+
+
+def test_an_audit_needs_the_declaration_and_leaves_out_known_labels():
+    errors, known = np.arange(1000) % 10 == 9, dict.fromkeys(range(0, 1000, 2), False)
+    audit, halved = (audited(errors, 200, delta=d, seed=0, known=known) for d in (0.1, 0.05))
+    expected = kl_upper(2 * halved.upper, np.log(20) / 500)
+    assert audit.holdout_bound(independent_sample=True).upper == pytest.approx(expected)
+    with pytest.raises(ValueError, match="independent_sample=True"):
+        audit.holdout_bound()
+
+
+def test_one_column_names_the_call_that_was_meant():
+    with pytest.warns(UserWarning, match="holdout_bound"):
+        assert hcnb.risk_bounds((np.arange(200) < 19)[:, None], 10).direct > 0.95
+
+
+def test_a_small_group_names_the_plain_method(recwarn):
+    empty, points = np.zeros((1000, 0), np.uint8), np.arange(10_000)
+    matrix = LossMatrix._from_columns(points < 5, points[:0], empty, 16, np.zeros(1000, int))
+    assert hcnb.risk_bounds(matrix, 5).allowance < 0.01 and not recwarn
+    with pytest.warns(UserWarning, match='method="plain"'):
+        assert hcnb.risk_bounds(matrix, 5, (points < 50) / 50).allowance > 0.5

@@ -1,0 +1,215 @@
+"""Models and data as people write them give the error of a plain forward pass."""
+
+import collections
+import dataclasses
+import multiprocessing
+import queue
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
+
+import hcnb
+from hcnb._posterior.reading import read_data
+from tests.posterior.models import Wired, points, relu_network
+from tests.reference import gauss_newton_diagonal
+
+
+class Text(nn.Module):
+    """Shaped like a Hugging Face classifier. It reacts to its mask, and to how far it is padded."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(9, 6), nn.Linear(6, 3)
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        assert labels is None
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        pooled = (self.embed(input_ids).tanh() * mask[..., None]).mean(dim=1)
+        return {"loss": None, "hidden": pooled, "logits": self.head(4 * pooled)}
+
+
+def sentences(count):
+    return [(torch.randint(1, 9, (int(n),)), int(n) % 3) for n in torch.randint(1, 7, (count,))]
+
+
+def collate(items):
+    ids = pad_sequence([item[0] for item in items], batch_first=True)
+    labels = torch.tensor([item[1] for item in items])
+    return collections.UserDict(attention_mask=(ids > 0).long(), labels=labels, input_ids=ids)
+
+
+@torch.no_grad()
+def wrong(model, batches):
+    each = [
+        model(b["input_ids"], b["attention_mask"])["logits"].argmax(dim=1) != b["labels"]
+        for b in batches
+    ]
+    return torch.cat(each).numpy()
+
+
+def rows(*columns):
+    return [*zip(*columns, strict=True)]
+
+
+SHAPES = {
+    "a dict": lambda i, m, y: {"labels": y, "attention_mask": m, "input_ids": i},
+    "a tokenizer's lists": lambda i, m, y: collections.UserDict(
+        input_ids=i.tolist(), attention_mask=m.tolist(), label=y.tolist()
+    ),
+    "a dict and labels": lambda i, m, y: ({"attention_mask": m, "input_ids": i, "other": None}, y),
+    "a tuple and labels": lambda i, m, y: ((i.numpy(), m), y),
+    "three columns": TensorDataset,
+    "a loader of tuples": lambda i, m, y: DataLoader(rows(rows(i, m), y), 2, shuffle=True),
+    "a loader of dicts": lambda i, m, y: DataLoader(
+        [{"input_ids": a, "attention_mask": b, "labels": c} for a, b, c in rows(i, m, y)], 7
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_several_inputs_all_reach_the_model(shape):
+    model, batch = Text(), collate(sentences(80))
+    ids, mask, labels = batch["input_ids"], batch["attention_mask"], batch["labels"]
+    data = SHAPES[shape](ids, mask, labels)
+    posterior = hcnb.fit_posterior(model, data, 0.05)
+    expected = np.transpose([wrong(posterior.draw(j), [batch]) for j in range(4)])
+    assert np.array_equal(hcnb.loss_matrix(posterior, data, 4), expected)
+    assert not np.array_equal(hcnb.loss_matrix(posterior, (ids, labels), 4), expected)
+
+
+@pytest.mark.parametrize("method", ["screened", "plain", "sampled"])
+@pytest.mark.parametrize("size", [1, 3])
+def test_each_batch_keeps_its_own_padding(method, size):
+    model, items = Text(), sentences(100)
+    loader = DataLoader(items, size, collate_fn=collate)
+    certificate = hcnb.certify(model, loader, loader, 0.01, 12, method=method)
+    assert certificate.error == wrong(model, loader).mean()
+    assert (wrong(model, loader) != wrong(model, [collate(items)])).any()
+    if method != "sampled":
+        posterior = hcnb.fit_posterior(model, loader, 0.01)
+        own = np.transpose([wrong(posterior.draw(j), loader) for j in range(12)])
+        assert np.array_equal(hcnb.loss_matrix(posterior, loader, 12, method=method), own)
+        assert certificate.bounds.eer == pytest.approx(own.mean())
+
+
+def test_the_hessian_takes_several_inputs():
+    model, batch = Text(), collate(sentences(6))
+    masked = Wired(lambda m, x: m.text(x, (x > 0).long())["logits"], text=model)
+    expected = gauss_newton_diagonal(masked, batch["input_ids"])
+    for name, diagonal in hcnb.diagonal_hessian(model, batch).items():
+        assert torch.allclose(diagonal, expected[f"text.{name}"], atol=1e-6)
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=1), st.integers(0, 200))
+def test_segments_hold_every_batch_as_it_came(shapes, max_bytes):
+    batches = [((torch.randn(n, w), torch.rand(n) > 0.5), torch.arange(n)) for n, w in shapes]
+    segments = read_data(DataLoader(batches, batch_size=None), max_bytes)
+    found = [row for inputs, labels in segments for row in rows(*inputs.tensors, labels)]
+    given_rows = [row for inputs, labels in batches for row in rows(*inputs, labels)]
+    assert len(found) == len(given_rows)
+    assert all(torch.equal(*pair) for both in rows(found, given_rows) for pair in rows(*both))
+
+
+def matrix(model, data):
+    return np.asarray(hcnb.loss_matrix(hcnb.fit_posterior(model, data, 0.1), data, 5))
+
+
+@dataclasses.dataclass
+class Result:
+    scores: torch.Tensor
+    extra: object = None
+
+
+CONTAINERS = [
+    lambda z: (z, "more"),
+    lambda z: [[z, -z], None],
+    lambda z: {"out": z, "aux": -z},
+    lambda z: collections.namedtuple("Pair", "loss logits")(z.sum(), z),
+    lambda z: SimpleNamespace(scores=z),
+    Result,
+]
+
+
+@pytest.mark.parametrize("wrap", CONTAINERS)
+def test_logits_come_first_in_any_container(wrap):
+    net, data = relu_network(3), points(40, 3)
+    assert np.array_equal(
+        matrix(Wired(lambda m, x: wrap(m.net(x)), net=net), data), matrix(net, data)
+    )
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_one_hot_labels_and_data_frames_are_plain_tensors(classes):
+    net, (inputs, labels) = relu_network(classes), points(60, classes)
+    inputs[:, :3], inputs[:, 3] = inputs[:, :3].round(), inputs[:, 3] > 0
+    expected, frame = matrix(net, (inputs, labels)), pd.DataFrame(inputs.numpy())
+    for data in (
+        (inputs, nn.functional.one_hot(labels).float()),
+        (frame.astype({0: "Int64", 1: "Float32", 3: bool}), pd.get_dummies(labels.numpy())),
+        (frame.astype({0: int, 1: "int8", 2: int, 3: bool}), pd.Series(labels)),
+        ([*inputs], labels),
+    ):
+        assert np.array_equal(matrix(net, data), expected)
+
+
+class Unique:
+    def __deepcopy__(self, _):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    "make",
+    [threading.Lock, multiprocessing.Lock, queue.Queue, Unique, lambda: {"a": [np, iter({})]}],
+)
+def test_what_cannot_be_copied_is_shared(make):
+    net, data = relu_network(3), points(40, 3)
+    model = Wired(lambda m, x: m.net(x), net=net, held=make(), pending=(n for n in range(3)))
+    assert np.array_equal(matrix(model, data), matrix(net, data))
+
+
+def test_a_forward_pass_may_take_its_lock():
+    def forward(m, x):
+        with m.lock:
+            return m.net(x)
+
+    net, data = relu_network(3), points(40, 3)
+    model = Wired(forward, net=net, lock=threading.Lock())
+    assert np.array_equal(matrix(model, data), matrix(net, data))
+
+
+def test_weights_behind_something_shared_are_refused():
+    net, holder = relu_network(3), Unique()
+    holder.net = net
+    with pytest.raises(ValueError, match="would skip the noise"):
+        matrix(Wired(lambda m, x: m.holder.net(x), net=net, holder=holder), points(40, 3))
+
+
+def refuses_vmap(x):
+    assert not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "step", [refuses_vmap, lambda x: x + 0 * x.sum().item(), lambda x: torch.from_numpy(x.numpy())]
+)
+def test_an_operation_that_vmap_lacks_changes_nothing(step):
+    net, data = nn.Sequential(nn.LayerNorm(4), relu_network(3)), points(40, 3)
+    assert np.array_equal(
+        matrix(Wired(lambda m, x: m.net(step(x)), net=net), data), matrix(net, data)
+    )
+
+
+def test_a_model_with_no_gradient_gets_an_isotropic_posterior():
+    net, data = relu_network(3), points(40, 3)
+    model = Wired(lambda m, x: torch.from_numpy(m.net(x).numpy()), net=net)
+    with pytest.warns(UserWarning, match="every weight gets the width sigma: no gradient"):
+        assert np.array_equal(matrix(model, data), matrix(net, data))
