@@ -84,7 +84,7 @@ def rough_curvature(
     """
     replica, rng = Replica(model), generator(0, Stream.HESSIAN)
     peaks, count = dict.fromkeys(trainable(model), 0.0), len(points if rows is None else rows)
-    spare = min(_MAX_ROUGH_BATCH, 2 * trainable_bytes(model) // points.point_bytes)
+    spare = min(_MAX_ROUGH_BATCH, trainable_bytes(model) // points.point_bytes)
     with progress("Curvature", total=count, unit="point") as bar:
         for inputs, _ in points.batches(replica, rows, max(points.batch_size, spare)):
             twin = replica.model()
@@ -92,7 +92,8 @@ def rough_curvature(
             if not outputs.requires_grad:
                 continue
             factor = _random_factor(outputs.detach(), points.likelihood, rng)
-            gradients = torch.autograd.grad(outputs, [*weights.values()], factor, allow_unused=True)
+            score = (outputs * factor).sum()  # passing `factor` to autograd would import SymPy
+            gradients = torch.autograd.grad(score, [*weights.values()], allow_unused=True)
             for name, gradient in zip(weights, gradients, strict=True):
                 if gradient is not None and gradient.numel():
                     low, high = gradient.to_dense().aminmax()

@@ -98,14 +98,14 @@ def plain_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
 def sampled_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
     """The centre's losses stand for every draw's, and the spot check measures the excess."""
     points = sampler.points
-    centre, (low, high) = points.losses(sampler.centre), points.loss.range
+    centre, (low, high) = sampler.centre_losses(), points.loss.range
 
     def excess(draw: int, losses_of: Evaluate) -> float:
         rows = np.sort(spot_check_rows(sampler, draw, SAMPLED_POINTS))
         rows = rows[centre[rows] < high]  # no draw can do worse on the others
         return float((losses_of(rows) - centre[rows]).clip(min=0).sum() / (high - low))
 
-    found = sampler.map(Stream.DRAW, range(draws), excess, points.losses)
+    found = sampler.map(Stream.DRAW, range(draws), excess, points.losses, chunk=8)
     misses = np.array([*progress("Spot checks", found, total=draws, unit="draw")])
     return FloatLossMatrix(centre[:, None], (low, high), SAMPLED_POINTS, misses)
 

@@ -58,8 +58,13 @@ class Posterior:
         """The precision of the draws, and their mean and widths as `perturb` takes them."""
         dtype = precision_for(self._model, self.std)
         mean = flatten([*trainable(train_mode_copy(self._model, dtype)).values()], dtype)
-        std = flatten([self.std[name] for name in trainable(self._model)], dtype)
-        return dtype, mean, std[: 2 * LANES].copy() if (std == std[:1]).all() else std
+        widths = [self.std[name] for name in trainable(self._model)]
+        extremes = {
+            float(end) for each in widths if each.numel() for end in (each.min(), each.max())
+        }
+        if len(extremes) == 1:
+            return dtype, mean, np.full(min(len(mean), 2 * LANES), extremes.pop(), mean.dtype)
+        return dtype, mean, flatten(widths, dtype)
 
 
 def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterior:

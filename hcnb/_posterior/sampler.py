@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from hcnb._posterior.batch import Batch, logits
-from hcnb._posterior.memory import model_bytes
+from hcnb._posterior.memory import model_bytes, trainable_bytes
 from hcnb._posterior.model_checks import check_points_are_independent
 from hcnb._posterior.noise import Stream, lane_states, perturb
 from hcnb._posterior.points import Points
@@ -49,7 +49,9 @@ class PosteriorSampler:
         self._threads = torch.get_num_threads()
         # With no gradient, a batch keeps at most about half of what it allocates.
         each = model_bytes(model) + points.batch_size * points.point_bytes // 2
-        workers = max(1, min(self._threads, points.budget.batches // max(1, each)))
+        # One width for all the weights frees the two copies that were set aside for the widths.
+        spare = 2 * trainable_bytes(model) * (len(self._std) < self.weight_count)
+        workers = max(1, min(self._threads, (points.budget.batches + spare) // max(1, each)))
         self._replicas = [Replica(model, dtype) for _ in range(workers)]
         start = self._threads // workers, torch.get_default_device()
         self._pool = ThreadPoolExecutor(workers, initializer=_start_thread, initargs=start)
@@ -70,6 +72,15 @@ class PosteriorSampler:
     def centre_margins(self) -> np.ndarray:
         return self.points.margins(self.centre)
 
+    def centre_losses(self) -> np.ndarray:
+        """Each thread takes a share of the points, which is faster than sharing each product."""
+
+        def share(rows: np.ndarray) -> np.ndarray:
+            return self.points.losses(Replica(self.centre.template, self.centre.dtype), rows)
+
+        shares = np.array_split(np.arange(len(self.points)), len(self._replicas))
+        return np.concatenate([*self._pool.map(share, shares)])
+
     def write_noise(self, stream: Stream, draws: range, out: np.ndarray) -> None:
         """Fill the rows of `out` with the draws' weights minus the centre's."""
         zero = np.zeros_like(out[0])
@@ -85,10 +96,12 @@ class PosteriorSampler:
         draws: range,
         task: Callable[[int, Evaluate], Result],
         measure: Callable[[Replica, np.ndarray | None], np.ndarray] | None = None,
+        chunk: int = 1,
     ) -> Iterator[Result]:
         """Yield `task(j, evaluate)` in order.
 
         `evaluate(rows)` gives draw j's margins, or its `measure`, on those rows (None: all).
+        A thread takes `chunk` draws at a time, which saves handing over cheap ones singly.
         """
         self.centre.release()  # the memory budget holds one copy of the frozen weights
         idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
@@ -103,8 +116,12 @@ class PosteriorSampler:
             finally:
                 idle.put(replica)
 
-        for start in range(0, len(draws), 256):  # bounds the number of pending futures
-            yield from self._pool.map(run, draws[start : start + 256])
+        chunks = [draws[start : start + chunk] for start in range(0, len(draws), chunk)]
+        for start in range(0, len(chunks), 256):  # bounds the number of pending futures
+            for found in self._pool.map(
+                lambda some: [*map(run, some)], chunks[start : start + 256]
+            ):
+                yield from found
         self._verify(self._trials())
 
     def weights_without_effect(self) -> list[str]:

@@ -34,7 +34,7 @@ def announce_time(
     del run  # the memory budget holds one copy
     noise = _SECONDS_PER_NORMAL * sum(map(torch.numel, trainable(model).values()))
     once = hessian * len(train) + forward * len(full)
-    seconds = sampled = once + (noise + few) * draws
+    seconds = sampled = once + (noise / torch.get_num_threads() + few) * draws
     if method == "plain":
         seconds = once + (noise + forward * len(full)) * draws
     elif method == "screened":
@@ -65,8 +65,10 @@ def _seconds_per_point(
 ) -> tuple[float, np.ndarray]:
     """Try more and more rows, spread over the data, until the time can be trusted."""
     work(rows := np.arange(min(points, 2)))  # the first call loads and compiles
+    growth = 4
     while True:
-        rows, started = spread_rows(points, 4 * len(rows)), time.perf_counter()
+        rows, started = spread_rows(points, growth * len(rows)), time.perf_counter()
         work(rows)
         if (elapsed := time.perf_counter() - started) > _TRIAL_SECONDS or len(rows) == points:
             return elapsed / len(rows), rows
+        growth = max(4, int(_TRIAL_SECONDS / max(elapsed, 1e-3)))
