@@ -168,10 +168,9 @@ def discretization_bound(log_cover: Callable[[float], float], n: int, radius: fl
 
 
 def dudley_bound(log_cover: Callable[[float], float], n: int, radius: float) -> float:
-    """Rad <= 12 int_0^radius sqrt(ln N(a) / n) da.
+    """Rad <= inf_a 4a + 12 int_a^radius sqrt(ln N(t) / n) dt, minimised over a fine grid.
 
-    The integral is an upper sum, and the chain stops at a = 1e-12 radius, at the price of 4a.
-    So the result is a bound even where N jumps.
+    The integral is an upper sum, so the result is a bound even where N jumps.
 
     Parameters
     ----------
@@ -186,9 +185,12 @@ def dudley_bound(log_cover: Callable[[float], float], n: int, radius: float) -> 
     --------
     >>> round(dudley_bound(lambda a: math.log(2), n=1000, radius=1), 3)
     0.316
+    >>> round(dudley_bound(lambda a: a**-3, n=10**6, radius=1), 3)
+    0.226
     """
     scales, roots = _root_entropies(log_cover, n, radius)
-    return float(4 * scales[0] + 12 * np.diff(scales) @ roots[:-1])
+    integrals = (np.diff(scales) * roots[:-1])[::-1].cumsum()[::-1]
+    return float(np.min(4 * scales + 12 * np.append(integrals, 0)))
 
 
 def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + math.sqrt(2)) -> float:

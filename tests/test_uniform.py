@@ -57,7 +57,8 @@ def test_monotone_functions_get_their_closed_forms_from_above(n):
 
     ratio = math.log(n) / n
     assert 1 <= uniform.discretization_bound(log_cover, n, 1) / (3 * (ratio / 2) ** (1 / 3)) < 1.001
-    assert 1 <= uniform.dudley_bound(log_cover, n, 1) / (24 * math.sqrt(ratio)) < 1.001
+    at_the_best_cut = 24 * math.sqrt(ratio) - 36 * ratio
+    assert 1 <= uniform.dudley_bound(log_cover, n, 1) / at_the_best_cut < 1.001
 
 
 @pytest.mark.parametrize("seed", range(5))
