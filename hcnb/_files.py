@@ -107,15 +107,15 @@ class Snapshot:
     """The latest state of one stage. With no path, nothing is kept."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self._path = path
+        self.path = path
         self._saved_at = time.monotonic()
         self.advanced = False  # whether the stage had any work left to do
 
     def load(self) -> Arrays | None:
-        if self._path is None or not self._path.exists():
+        if self.path is None or not self.path.exists():
             return None
         try:
-            return read_arrays(self._path)
+            return read_arrays(self.path)
         except ValueError as error:
             warnings.warn(f"{error}; computing it again", stacklevel=2)
             return None
@@ -131,8 +131,8 @@ class Snapshot:
         return time.monotonic() - self._saved_at >= SNAPSHOT_SECONDS
 
     def save(self, arrays: Mapping[str, Any]) -> None:
-        if self._path is not None:
-            write_arrays(self._path, arrays)
+        if self.path is not None:
+            write_arrays(self.path, arrays)
         self._saved_at, self.advanced = time.monotonic(), True
 
 

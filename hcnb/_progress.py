@@ -7,10 +7,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+IN_JOB = "_HCNB_JOB"  # set in the kernels of `hcnb run`, which otherwise show no bars
 
-def progress(label: str, steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
+
+def progress(
+    label: str, steps: Iterable[Any] | None = None, in_jobs: bool = False, **options: Any
+) -> tqdm:
     """A bar that appears only if the work takes more than a moment."""
-    return tqdm(steps, desc=label, delay=2, mininterval=1, leave=False, **options)
+    if in_jobs and os.environ.get(IN_JOB):  # each update is a line of the command's output
+        return tqdm(steps, label, delay=50, mininterval=50, leave=False, disable=False, **options)
+    return tqdm(steps, label, delay=2, mininterval=1, leave=False, **options)
 
 
 def announce(message: str) -> None:

@@ -4,12 +4,15 @@ The new environment borrows this one's libraries, which take gigabytes, but not 
 """
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import venv
 from pathlib import Path
+
+import nbformat
 
 ROOT = Path(__file__).resolve().parents[1]
 PIP = sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"
@@ -34,6 +37,20 @@ def install(kind, scratch):
 def contents(folder):
     files = [f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts]
     return {file: file.read_bytes() for file in files}
+
+
+def run_the_manuals_own_experiment(run, folder):
+    page = (ROOT / "docs" / "own-experiment.md").read_text("utf-8")
+    cells = [*map(nbformat.v4.new_code_cell, re.findall(r"```py\n(.*?)```", page, re.S))]
+    cells[0].metadata["tags"] = ["parameters"]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "my digits.ipynb")
+    (folder / "digits.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    command = re.search(r"`(hcnb run \S+)`", page)[1].split()
+    assert "7 done" in run(*command, capture_output=True).stdout
+    (out,) = folder.glob("outputs/my digits-*")
+    assert len([*out.glob("records/*")]) == 6 and (out / "figures" / "figure1.png").exists()
+    shown = nbformat.read(out / "executed" / f"{out.name}.ipynb", 4).cells[-1].outputs
+    assert "bound II" in str(shown) and "7 up to date" in run(*command, capture_output=True).stdout
 
 
 def main(kind):
@@ -63,7 +80,8 @@ def main(kind):
         run("hcnb", "copy", "mine")
         one_study = "-p", "study", "epochs", "-p", "output_dir", "one", "--no-progress-bar"
         run("python", "-m", "papermill", "mine/notebooks/ablations.ipynb", "out.ipynb", *one_study)
-        assert len([*empty.glob("one/figures/ablation-*.png")]) == 8
+        assert len([*empty.glob("one/figures/ablation-*.png")]) == 9
+        run_the_manuals_own_experiment(run, empty)
         assert contents(package) == before, "something was written inside the package"
     print(f"Installed from {kind}, hcnb brings back every figure in an empty folder.")
 

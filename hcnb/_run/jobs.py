@@ -6,7 +6,7 @@ A finished job leaves a receipt, and is up to date while nothing on that receipt
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -19,15 +19,21 @@ from filelock import FileLock, Timeout
 
 import hcnb
 from hcnb._files import PARTIAL_SUFFIX, write_text
-from hcnb._run.plan import read_notebook
+from hcnb._run.notebooks import UserNotebook, part_cells, read_notebook
+from hcnb._run.plan import Plan
 from hcnb.experiments import _data
-from hcnb.experiments._parameters import AblationParameters, Parameters, TheoryParameters
+from hcnb.experiments._parameters import (
+    AblationParameters,
+    OwnParameters,
+    Parameters,
+    TheoryParameters,
+    literals,
+)
 from hcnb.experiments._records import stored_files
 from hcnb.experiments._settings import Run
 
 TO_RUN = "to run"
 _MAX_JOBS = 10_000
-_PART_TAGS = {"parameters", "sweep"}
 _LIBRARIES = ("matplotlib", "numba", "numpy", "pandas", "scipy", "torch")
 _WRITTEN = (".", "cache", "cache/jobs", "executed", "figures", "records", "results")
 _ABANDONED_SECONDS = 60  # a notebook that is open in Jupyter may be writing a newer one
@@ -38,10 +44,15 @@ class Job:
     name: str
     parameters: Parameters
     whole: bool  # otherwise a part: only the cells that compute one checkpoint, seed and study
+    source: UserNotebook | None = None  # None for the four shipped names
 
     @property
     def notebook(self) -> str:
-        return self.parameters.NOTEBOOK
+        return str(self.source or self.parameters.NOTEBOOK)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.source.values(self.parameters) if self.source else literals(self.parameters)
 
     @property
     def executed(self) -> Path:
@@ -51,18 +62,16 @@ class Job:
     def data(self) -> tuple[str, Path | None] | None:
         """The data set on disk whose presence or content can change its outputs, and its folder."""
         params = self.parameters
-        if isinstance(params, TheoryParameters) or (
+        if isinstance(params, TheoryParameters | OwnParameters) or (
             params.dataset == "mnist-5k" and not self.whole
         ):
             return None
         return params.dataset.removesuffix("-5k"), params.data_dir
 
     def cells(self) -> nbformat.NotebookNode:
-        notebook = read_notebook(self.notebook)
+        notebook = read_notebook(self.source.file if self.source else self.notebook)
         if not self.whole:
-            notebook.cells = [
-                c for c in notebook.cells if _PART_TAGS & {*c.metadata.get("tags", ())}
-            ]
+            notebook.cells = part_cells(notebook)
         for cell in notebook.cells:
             if cell.cell_type == "code":  # a failed job must not show the committed outputs
                 cell.outputs, cell.execution_count = [], None
@@ -74,31 +83,45 @@ class Job:
         return self.whole and not other.whole and (other.notebook == self.notebook or may_read)
 
 
-def make_jobs(plan: Mapping[str, Parameters]) -> list[Job]:
-    every_part = (part for params in plan.values() for part in _parts(params))
-    parts = list(islice(every_part, _MAX_JOBS))
-    if len(parts) + len(plan) > _MAX_JOBS:
+def make_jobs(plan: Plan) -> list[Job]:
+    every_job = (job for notebook, params in plan.items() for job in _jobs_of(notebook, params))
+    jobs = list(islice(every_job, _MAX_JOBS + 1))
+    if len(jobs) > _MAX_JOBS:
         raise ValueError(f"too many checkpoints and seeds: the limit is {_MAX_JOBS:,} jobs a run")
-    return parts + [Job(notebook, params, True) for notebook, params in plan.items()]
+    return sorted(jobs, key=lambda job: job.whole)
 
 
-def _parts(params: Parameters) -> Iterator[Job]:
+def _jobs_of(notebook: str | UserNotebook, params: Parameters) -> Iterator[Job]:
+    source = notebook if isinstance(notebook, UserNotebook) else None
+    parts = _parts(params, source)
+    if source is None or source.has_parts:
+        yield from parts
+    elif len(each := [*islice(parts, _MAX_JOBS + 1)]) > 1:
+        # With no sweep to gather them, each runs all the cells, in a folder of its own.
+        for part in each:
+            own_folder = replace(part.parameters, output_dir=params.output_dir / part.name)
+            yield replace(part, parameters=own_folder, whole=True)
+        return
+    yield Job(str(notebook), params, True, source)
+
+
+def _parts(params: Parameters, source: UserNotebook | None) -> Iterator[Job]:
     if isinstance(params, TheoryParameters):
         return
     grids: list[tuple[str, Parameters, tuple[int, ...], tuple[int, ...]]]
     if isinstance(params, AblationParameters):
         grids = [
-            (f"ablations-{name}", replace(params, study=(name,)), design.checkpoints, design.seeds)
-            for name, design in params.designs.items()
+            (f"{source or 'ablations'}-{n}", replace(params, study=(n,)), d.checkpoints, d.seeds)
+            for n, d in params.designs.items()
         ]
     else:
-        grids = [(params.dataset, params, params.checkpoints, params.seed)]
+        grids = [(str(source or params.dataset), params, params.checkpoints, params.seed)]
     for prefix, narrowed, checkpoints, seeds in grids:
         # The longest first, so that no worker is left alone with it at the end.
-        for labels, seed in product(reversed(checkpoints), seeds):
-            name = f"{prefix}-{labels}-labels" + (f"-seed{seed}" if len(seeds) > 1 else "")
-            changes: dict[str, Any] = {"checkpoints": (labels,), "seed": (seed,)}
-            yield Job(name, replace(narrowed, **changes), whole=False)
+        for labels, seed in product(checkpoints[::-1] or [None], seeds):
+            name = f"{prefix}-{labels or 'all'}-labels" + (f"-seed{seed}" if len(seeds) > 1 else "")
+            changes: dict[str, Any] = {"checkpoints": (labels,) if labels else (), "seed": (seed,)}
+            yield Job(name, replace(narrowed, **changes), False, source)
 
 
 class JobStatus:
@@ -131,7 +154,13 @@ class JobStatus:
     def inputs(self, job: Job) -> str:
         if (kind := (job.notebook, job.whole)) not in self._sources:
             self._sources[kind] = [cell.source for cell in job.cells().cells]
-        given = self._sources[kind], job, self._data_digest(job), self.threads, self.software
+        data = [self._data_digest(job)]
+        if job.source:  # a library written in C may open a file unseen, but a parameter names it
+            texts = [
+                text for text in json.loads(job.source.others).values() if isinstance(text, str)
+            ]
+            data += [_file_digest(job.source.file.parent / text) for text in texts]
+        given = self._sources[kind], job, data, self.threads, self.software
         return _digest(repr(given).encode())
 
     def fetch(self, part: Job) -> None:
@@ -149,7 +178,9 @@ class JobStatus:
     def _runs(self, job: Job) -> list[Run]:
         """Those of a part, if records of them would leave it nothing to do."""
         params = job.parameters
-        if job.whole or not job.data or isinstance(params, TheoryParameters) or params.recompute:
+        if job.whole or not job.data or isinstance(params, TheoryParameters | OwnParameters):
+            return []
+        if params.recompute:
             return []
         digest = self._data_digest(job) or _data.official_digest(params.dataset)
         if isinstance(params, AblationParameters):
@@ -174,7 +205,9 @@ def software_digest() -> str:
 
 
 def write_receipt(job: Job, inputs: str, files: Iterable[Path]) -> None:
-    write_text(_receipt_file(job), json.dumps(_receipt(inputs, files), indent=2))
+    # The whole notebook draws again any figure that a part drew.
+    kept = [file for file in files if job.whole or file.parent.name != "figures"]
+    write_text(_receipt_file(job), json.dumps(_receipt(inputs, kept), indent=2))
 
 
 def _receipt(inputs: str, files: Iterable[Path]) -> dict[str, Any]:
@@ -187,8 +220,11 @@ def _receipt_file(job: Job) -> Path:
 
 def _file_digest(file: Path) -> str | None:
     try:
-        return _digest(file.read_bytes())
-    except OSError:
+        if not file.is_file():
+            return None
+        with file.open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+    except (OSError, ValueError):
         return None
 
 

@@ -1,28 +1,29 @@
 """From a parameter file to the checked parameters of each notebook that it runs."""
 
-import ast
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-import nbformat
 import yaml
 
 from hcnb import _files
-from hcnb._checks import brief
+from hcnb._checks import brief, one_of
+from hcnb._run.notebooks import UserNotebook, defaults, read_user_notebook
 from hcnb.experiments._parameters import (
     OF_NOTEBOOK,
     Parameters,
-    assignments,
     check_names,
     check_thousands,
     expand_variables,
     items,
 )
 
+Plan = dict[str | UserNotebook, Parameters]
 _NULL_TAG = "tag:yaml.org,2002:null"
+_FOLDERS = ("data_dir", "output_dir")
 _MAX_BYTES, _MAX_DEPTH = 100_000, 10
 
 
@@ -78,26 +79,18 @@ def _check_limits(text: str) -> None:
             raise _problem(event, f"its aliases expand it past the limit of {_MAX_BYTES:,} bytes")
 
 
-def read_notebook(name: str) -> nbformat.NotebookNode:
-    return nbformat.read(_files.NOTEBOOKS / f"{name}.ipynb", as_version=4)
-
-
-def defaults(notebook: str) -> dict[str, Any]:
-    cells = read_notebook(notebook).cells
-    source = next(cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ()))
-    return {name: ast.literal_eval(value) for name, value in assignments(source).items()}
-
-
-def read_plan(params: str, overrides: Mapping[str, Any]) -> dict[str, Parameters]:
+def read_plan(params: str, overrides: Mapping[str, Any]) -> Plan:
     """`params` is a file or a shipped name. `overrides` take precedence over all that it says."""
     file = Path(params)
+    if file.suffix == ".ipynb":
+        raise ValueError(f"{params} is a notebook: name it under `notebooks:` in a parameter file")
     if not file.is_file():
         if params not in _files.shipped_names():
             known = ", ".join(_files.shipped_names())
             raise ValueError(f"{params} is neither a parameter file nor a shipped name ({known})")
         file = _files.PARAMS / f"{params}.yaml"
     try:
-        return _resolve(_read_yaml(file), overrides)
+        return _resolve(_read_yaml(file), overrides, file.parent)
     except ValueError as error:
         raise ValueError(f"{params}: {error}") from None
 
@@ -127,28 +120,51 @@ def _mapping(what: str, content: object) -> dict[str, Any]:
     return content
 
 
-def _resolve(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Parameters]:
+def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path) -> Plan:
     implied = "cifar100" if content.get("dataset") == "cifar100" else "mnist"
     implied = "ablations" if "study" in content else implied
     sections = content.get("notebooks", {implied: None})
+    if isinstance(sections, str) and ".ipynb" in sections:  # a path may hold spaces
+        sections = re.split(r"\s*,\s*", sections) if sections.count(".ipynb") > 1 else [sections]
     if not isinstance(sections, dict):  # just their names
         sections = dict.fromkeys(map(str, items(sections)))
     if not sections:
         raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(OF_NOTEBOOK)}")
-    check_names("notebook", sections, OF_NOTEBOOK)
-    default_of = {notebook: defaults(notebook) for notebook in sections}
+    sources = {notebook: _locate(notebook, folder) for notebook in sections}
+    if len({*sources.values()}) < len(sources):
+        raise ValueError("`notebooks` names one file twice")
+    default_of = {notebook: defaults(source) for notebook, source in sources.items()}
     known = dict.fromkeys(name for names in default_of.values() for name in names)
-    check_names("parameter", content, [*known, "notebooks"])
-    plan = {}
+    check_names("parameter", content, known | dict.fromkeys((*_FOLDERS, "notebooks")))
+    plan: Plan = {}
     for notebook, section in sections.items():
         own = _mapping(f"`{notebook}`", section or {})
-        check_names("parameter", own, default_of[notebook])
-        given = {**default_of[notebook], **content, **own}
+        check_names("parameter", own, default_of[notebook] | {"output_dir": None})
+        takes = {*default_of[notebook], *_FOLDERS}
+        given = {name: value for name, value in (content | own).items() if name in takes}
         try:
-            for name in {"data_dir", "output_dir"} - overrides.keys():
+            for name in {*_FOLDERS} - overrides.keys():
                 if isinstance(given.get(name), str):
                     given[name] = expand_variables(name, given[name])
-            plan[notebook] = OF_NOTEBOOK[notebook].read({**given, **overrides})
+            given |= overrides
+            if isinstance(source := sources[notebook], Path):
+                user_notebook, plan[user_notebook] = read_user_notebook(source, given)
+            else:
+                plan[notebook] = OF_NOTEBOOK[notebook].read(default_of[notebook] | given)
         except ValueError as error:
             raise ValueError(f"for the {notebook} notebook, {error}") from None
     return plan
+
+
+def _locate(notebook: object, folder: Path) -> str | Path:
+    """A shipped name as it is, or a file beside the parameter file or in the working folder."""
+    if not str(notebook).endswith(".ipynb"):
+        check_names("notebook", [notebook], [*OF_NOTEBOOK, "or a path that ends in .ipynb"])
+        return one_of("notebook", notebook, OF_NOTEBOOK)
+    file = Path(os.path.expanduser(expand_variables("notebook", str(notebook))))  # noqa: PTH111
+    places = dict.fromkeys((base / file).resolve() for base in (folder, Path.cwd()))
+    found = [place for place in places if place.is_file()]
+    if len(found) != 1:
+        problem = "could be either of" if found else "is not at"
+        raise ValueError(f"the notebook {notebook!r} {problem} {' or '.join(map(str, places))}")
+    return found[0]

@@ -23,8 +23,9 @@ from hcnb._checks import one_line
 from hcnb._progress import format_duration
 from hcnb._run import worker
 from hcnb._run.jobs import TO_RUN, Job, JobStatus, lock, make_jobs
+from hcnb._run.plan import Plan
 from hcnb._run.worker import Outcome, Task
-from hcnb.experiments._parameters import Parameters, literals
+from hcnb.experiments._parameters import literals
 
 _POLL_SECONDS = 0.25
 _LOG_SECONDS = 60  # of silence, before a line says what is still running
@@ -43,19 +44,20 @@ _LOCAL_CONFIG = {
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
 
 
-def list_jobs(plan: Mapping[str, Parameters]) -> None:
+def list_jobs(plan: Plan) -> None:
     statuses = JobStatus(threads_per_job()).of_all(make_jobs(plan))
     for notebook, params in plan.items():
-        print(f"{notebook}: {json.dumps(literals(params), ensure_ascii=False)}")
+        values = literals(params) if isinstance(notebook, str) else notebook.values(params)
+        print(f"{notebook}: {json.dumps(values, ensure_ascii=False)}")
     for job, status in statuses.items():
         print(f"{status:>10}  {job.name}")
     print(f"{[*statuses.values()].count(TO_RUN)} of {len(statuses)} jobs would run")
 
 
-def run(plan: Mapping[str, Parameters], workers: int | None, scheduler: str | None) -> bool:
+def run(plan: Plan, workers: int | None, scheduler: str | None) -> bool:
     """Whether every job succeeded."""
     jobs, name, started = make_jobs(plan), f"hcnb-{uuid.uuid4().hex}", time.monotonic()
-    output_dirs = dict.fromkeys(params.output_dir.resolve() for params in plan.values())
+    output_dirs = dict.fromkeys(job.parameters.output_dir.resolve() for job in jobs)
     with ExitStack() as stack:
         for folder in output_dirs:
             stack.enter_context(lock(folder, name))

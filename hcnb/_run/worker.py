@@ -25,8 +25,8 @@ from traitlets.config import Config
 from hcnb import _files
 from hcnb._checks import one_line
 from hcnb._files import PARTIAL_SUFFIX, write_text
+from hcnb._progress import IN_JOB
 from hcnb._run import file_log, jobs
-from hcnb.experiments._parameters import literals
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _POLL_SECONDS = 0.5
@@ -78,18 +78,24 @@ def _perform(task: Task) -> None:
     in_dask = worker.state.tasks[worker.get_current_task()]
     log = jobs.state_folder(folder) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(task.threads))
-    environment |= {"TQDM_DISABLE": "1", **file_log.variables(log, folder, _files.RECORDS)}
+    home = job.source.file.parent if job.source else None
+    environment |= {"TQDM_DISABLE": "1", IN_JOB: "1"}
+    environment |= file_log.variables(log, folder, _files.RECORDS, home)
+    if job.source:  # for a notebook that does not declare these two parameters
+        environment["_HCNB_OUTPUT_DIR"] = str(folder)
+        environment["HCNB_DATA"] = str(getattr(job.parameters, "data_dir", None) or "")
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting makes every tensor a new mmap
     try:
         worker.log_event(task.run, (job.name, None))
         execute(
             nbformat.reads(task.cells, as_version=4),
-            literals(job.parameters),
+            job.values,
             job.executed,
             environment,
             on_stderr=lambda text: worker.log_event(task.run, (job.name, text)),
             # Dask lets a task run on after its driver has gone, and only marks it.
             is_wanted=lambda: in_dask.state != "cancelled",
+            working_dir=home,
         )
         if jobs.software_digest() == task.software:  # or else the kernel may have run an edit
             jobs.write_receipt(job, task.inputs, [*file_log.read(log), job.executed])
@@ -104,6 +110,7 @@ def execute(
     environment: Mapping[str, str],
     on_stderr: Callable[[str], None],
     is_wanted: Callable[[], bool],
+    working_dir: Path | None = None,
 ) -> None:
     """The executed notebook is kept as `copy`, whether or not it succeeds."""
     managers: list[AsyncKernelManager] = []
@@ -115,7 +122,10 @@ def execute(
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
             managers.append(self)
             # What its cells print still arrives, as messages.
-            await super().start_kernel(**options, env=dict(environment), stderr=subprocess.DEVNULL)
+            options |= {"env": dict(environment), "stderr": subprocess.DEVNULL}
+            await super().start_kernel(
+                **options | ({"cwd": str(working_dir)} if working_dir else {})
+            )
 
     def kill_when_unwanted() -> None:
         while not finished.wait(_POLL_SECONDS):
@@ -130,6 +140,8 @@ def execute(
                 notebook,
                 None,  # papermill would rewrite the file in place after each cell
                 dict(values),
+                kernel_name="python3",
+                language="python",
                 progress_bar=False,
                 stderr_file=_Forward(on_stderr),
                 on_notebook_start=lambda notebook: running.append(notebook),

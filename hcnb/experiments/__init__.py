@@ -17,12 +17,13 @@ if _TYPE_CHECKING:
         save_figure,
     )
     from hcnb.experiments._parameters import parameters
-    from hcnb.experiments._pipeline import train_mlp, train_muscle
+    from hcnb.experiments._pipeline import map_chunks, train_mlp, train_muscle
     from hcnb.experiments._runs import add_bounds, paper_scale, replay_audits, risks, study, sweep
 
 __all__ = [
     "add_bounds",
     "load_data",
+    "map_chunks",
     "paper_scale",
     "parameters",
     "plot_bounds",
@@ -45,7 +46,7 @@ _MODULES = {
     "._data": ("load_data",),
     "._figures": ("plot_bounds", "plot_coreset", "plot_terms", "save_claims", "save_figure"),
     "._parameters": ("parameters",),
-    "._pipeline": ("train_mlp", "train_muscle"),
+    "._pipeline": ("map_chunks", "train_mlp", "train_muscle"),
     "._runs": ("add_bounds", "paper_scale", "replay_audits", "risks", "study", "sweep"),
 }
 

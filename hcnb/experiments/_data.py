@@ -21,7 +21,7 @@ from hcnb._checks import one_of
 from hcnb._files import Arrays, array_digest, read_arrays
 from hcnb.experiments._parameters import RunParameters
 
-_KEYS = ("x_train", "y_train", "x_test", "y_test")
+KEYS = ("x_train", "y_train", "x_test", "y_test")
 _IDX_FILES = {
     "x_train": "train-images-idx3-ubyte",
     "y_train": "train-labels-idx1-ubyte",
@@ -93,8 +93,10 @@ def _with_task(kind: str, digest: str) -> str:
     return digest if task == _RECORDED_TASKS[kind] else array_digest(np.array([digest, task]))
 
 
-def load_data(dataset: str, params: RunParameters | None = None) -> Images | None:
-    """A data set, or None if it is not on disk. Nothing is downloaded.
+def load_data(
+    dataset: str, params: RunParameters | None = None, *, fetch: bool = False
+) -> Images | None:
+    """A data set, or None if it is not on disk.
 
     Parameters
     ----------
@@ -102,6 +104,8 @@ def load_data(dataset: str, params: RunParameters | None = None) -> Images | Non
         The first is embedded, and always there.
     params : from `parameters`, optional
         Its `data_dir` says where to look.
+    fetch : bool
+        Download it if it is not there.
 
     Returns
     -------
@@ -115,7 +119,8 @@ def load_data(dataset: str, params: RunParameters | None = None) -> Images | Non
     (5000, 784)
     """
     dataset = one_of("dataset", dataset, ("mnist-5k", *_SHAPES))
-    return on_disk(dataset, params.data_dir if params else None)
+    folder = params.data_dir if params else None
+    return on_disk(dataset, folder) or (download(dataset, folder) if fetch else None)
 
 
 def on_disk(dataset: str, data_dir: Path | None) -> Images | None:
@@ -240,8 +245,8 @@ def _damaged(source: Path) -> ValueError:
 def _checked(kind: str, arrays: Arrays, source: Path) -> Images:
     """From Keras's four arrays."""
     shape, count = _SHAPES[kind]
-    if missing := [key for key in _KEYS if key not in arrays]:
-        raise ValueError(f"{source} lacks {', '.join(missing)}: it needs {', '.join(_KEYS)}")
+    if missing := [key for key in KEYS if key not in arrays]:
+        raise ValueError(f"{source} lacks {', '.join(missing)}: it needs {', '.join(KEYS)}")
     for split in ("train", "test"):
         x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
         if x.dtype != np.uint8 or x.shape[1:] != shape or len(x) == 0:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 from torch import Tensor
 
@@ -27,7 +28,7 @@ from hcnb.experiments import _label_budgets, _mlp, _pipeline
 from hcnb.experiments._data import Images
 from hcnb.experiments._parameters import RunParameters
 from hcnb.experiments._records import Measurements
-from hcnb.experiments._settings import Settings
+from hcnb.experiments._settings import Run, Settings
 
 Values = dict[str, Any]
 # PAC-Bayes pays for a narrow posterior, so it also gets these wider ones to choose from.
@@ -62,6 +63,24 @@ def measure(
         values = cached(_baseline) if study == "baseline" else _active(data, settings, cached)
     is_new = any(snapshot.advanced for snapshot in snapshots)
     return Measurements(study, settings, values, environment(device)), is_new
+
+
+def measure_with(
+    function: Callable[[Settings], Any], code: str, run: Run, params: RunParameters
+) -> tuple[Measurements, bool]:
+    """Likewise, for a study whose loop is in a notebook. `code` is the function's fingerprint."""
+
+    def compute() -> dict[str, np.ndarray]:
+        with isolated():
+            rows = pd.DataFrame(function(run.settings))
+        rows = rows.astype(object).where(rows.notna(), None)
+        return {"json": np.array(json.dumps(rows.to_dict("records"), allow_nan=False))}
+
+    device = _pipeline.pick_device(params.device)
+    snapshot = _pipeline.stage(params, "study", (measure_with,), code, run, device.type)
+    values = {"rows": json.loads(snapshot.load_or(compute)["json"].item())}
+    found = Measurements(str(run.study), run.settings, values, environment(device))
+    return found, snapshot.advanced
 
 
 def _baseline(data: Images, settings: Settings, params: RunParameters) -> Values:

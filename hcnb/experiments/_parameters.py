@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from difflib import get_close_matches
 from functools import partial
 from itertools import product
@@ -48,11 +48,15 @@ def flag(name: str, value: object) -> bool:
     return _FLAGS[spelled]
 
 
-def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+def check_separators(name: str, value: object) -> object:
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,\s]\d{3})+", value.strip()):
         digits = re.sub(r"\D", "", value)
         raise refuse(name, value, f"unambiguous: if that separates thousands, write {digits}")
-    return whole_number(name, number(value), minimum, maximum)
+    return value
+
+
+def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    return whole_number(name, number(check_separators(name, value)), minimum, maximum)
 
 
 def check_thousands(name: str, text: str) -> None:
@@ -226,27 +230,33 @@ class AblationParameters:
 
 def _experiment(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
     values = _shared(given, datasets)
-    if not values["seed"]:
-        raise refuse("seed", given["seed"], "one whole number or several")
+    _check_seeds(values, given)
     values["checkpoints"] = values["checkpoints"] or _USUAL_CHECKPOINTS[values["dataset"]]
     return values | {name: check(name, given[name]) for name, check in _SIZES.items()}
 
 
+def _check_seeds(values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    if not values["seed"]:
+        raise refuse("seed", given["seed"], "one whole number or several")
+
+
 def _shared(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
-    dataset = one_of("dataset", given["dataset"], datasets)
+    dataset, values = one_of("dataset", given["dataset"], datasets), _of_any_run(given)
+    check_checkpoint(max(values["checkpoints"], default=0), _TRAINING_POINTS[dataset])
+    return {"dataset": dataset, **values}
+
+
+def _of_any_run(given: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(given["checkpoints"], str):
         check_thousands("checkpoints", given["checkpoints"])
-    checkpoints = whole_numbers("checkpoints", given["checkpoints"])
-    check_checkpoint(max(checkpoints, default=0), _TRAINING_POINTS[dataset])
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(given["device"])):
         raise refuse("device", given["device"], "'auto', 'cpu', 'cuda' or 'cuda:N'")
     return {
-        "dataset": dataset,
-        "checkpoints": checkpoints,
+        "checkpoints": whole_numbers("checkpoints", given["checkpoints"]),
         "delta": probability("delta", number(given["delta"])),
         "seed": whole_numbers("seed", given["seed"], minimum=0),
         "recompute": flag("recompute", given["recompute"]),
-        "device": given["device"],
+        "device": str(given["device"]),
         "data_dir": data_folder(given["data_dir"]),
         "output_dir": _output_dir(given["output_dir"]),
     }
@@ -270,7 +280,45 @@ class TheoryParameters:
         )
 
 
-RunParameters = ExperimentParameters | AblationParameters
+_OWN_DEFAULTS = {"checkpoints": (), "sigma": 1e-4, "draws": 7000, "delta": 0.05, "seed": 0}
+_OWN_DEFAULTS |= {"recompute": False, "device": "auto", "data_dir": "", "output_dir": ""}
+
+
+@dataclass(frozen=True)
+class OwnParameters:
+    """Those of a user's own notebook, which need not declare them all."""
+
+    checkpoints: tuple[int, ...]
+    sigma: float
+    draws: int
+    delta: float
+    seed: tuple[int, ...]
+    recompute: bool
+    device: str
+    data_dir: Path | None
+    output_dir: Path
+    _name: str = field(repr=False)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        if not re.fullmatch(r"\w[\w .-]{0,59}", name := str(given["_name"])):
+            raise refuse("notebook", name, "a name of up to 60 letters, digits, spaces and dashes")
+        values = _of_any_run(given := _OWN_DEFAULTS | dict(given))
+        _check_seeds(values, given)
+        sizes = {size: _SIZES[size](size, given[size]) for size in ("sigma", "draws")}
+        return cls(**values, **sizes, _name=name)
+
+    @property
+    def NOTEBOOK(self) -> str:
+        return self._name
+
+    @property
+    def dataset(self) -> str:
+        """Starts the names of its records."""
+        return f"{self._name}-own" if self._name in _TRAINING_POINTS else self._name
+
+
+RunParameters = ExperimentParameters | AblationParameters | OwnParameters
 Parameters = RunParameters | TheoryParameters
 OF_NOTEBOOK: dict[str, type[Parameters]] = {
     "theory": TheoryParameters,
@@ -288,7 +336,7 @@ def literals(params: Parameters) -> dict[str, Any]:
             return value[0] if len(value) == 1 else list(value)
         return str(value) if isinstance(value, Path) else value
 
-    return {name: literal(value) for name, value in asdict(params).items()}
+    return {name: literal(value) for name, value in asdict(params).items() if name != "_name"}
 
 
 def check_checkpoint(labels: int, training_points: int) -> None:
@@ -329,7 +377,9 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
 
     Parameters
     ----------
-    notebook : "theory", "mnist", "cifar100" or "ablations"
+    notebook : str
+        "theory", "mnist", "cifar100", "ablations", or the name of an experiment of your own. That
+        has the MNIST notebook's parameters but `dataset` and `epochs`, and may leave any out.
     namespace : mapping
         The notebook's `globals()`.
 
@@ -342,9 +392,14 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
     >>> parameters("theory", {"delta": "1e-2", "trials": 9, "seed": 0, "output_dir": ""}).delta
     0.01
     """
-    schema = OF_NOTEBOOK[one_of("notebook", notebook, OF_NOTEBOOK)]
-    cells = [cell for cell in namespace.get("In", ()) if cell.startswith(_HEADING)]
+    schema = OF_NOTEBOOK.get(notebook, OwnParameters)
+    known = [each.name for each in fields(schema) if each.name != "_name"]
     # Names come from the history, so that a reader's own variables and a corrected typo do no harm.
-    if cells:
-        check_names("parameter", assignments(cells[-1]), [field.name for field in fields(schema)])
-    return schema.read(namespace)
+    history = enumerate(namespace.get("In", ()))
+    cells = {place: [*assignments(cell)] for place, cell in history if cell.startswith(_HEADING)}
+    if cells and schema is not OwnParameters:  # an edited copy's cell may add names
+        added = [name for cell in cells.values() if {*known} <= {*cell} for name in cell]
+        check_names("parameter", cells[max(cells)], dict.fromkeys(known + added))
+    elif cells and max(cells) - 1 in cells:  # papermill puts its cell right after the notebook's
+        check_names("parameter", cells[max(cells)], dict.fromkeys(cells[max(cells) - 1] + known))
+    return schema.read({**namespace, "_name": notebook})

@@ -2,7 +2,10 @@
 
 import hashlib
 import inspect
+import random
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -11,19 +14,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from hcnb import _posterior
-from hcnb._checks import refuse, whole_number
+from hcnb._checks import as_array, refuse, whole_number
 from hcnb._files import Arrays, Snapshot
 from hcnb._posterior import noise, runtime
+from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.hessian import diagonal_hessian
 from hcnb._posterior.losses import resumable_loss_matrix
+from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.points import Predictions, read_points
 from hcnb._posterior.posterior import posterior_from_hessian
 from hcnb._posterior.replica import Replica, placement, trainable
+from hcnb._progress import progress
 from hcnb.experiments import _mlp, _muscle
 from hcnb.experiments._data import Images
+from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._own import OwnExperiment
 from hcnb.experiments._parameters import RunParameters, check_checkpoint, check_names
 from hcnb.experiments._records import Pool, Record
 from hcnb.experiments._settings import (
@@ -34,6 +43,8 @@ from hcnb.experiments._settings import (
     Settings,
     Variant,
 )
+
+Source = Images | OwnExperiment
 
 
 def stage(params: RunParameters, name: str, code: tuple[Any, ...], *inputs: object) -> Snapshot:
@@ -53,12 +64,60 @@ def _source_digest(code: Any) -> str:
     return hashlib.sha256(repr(sources).encode()).hexdigest()
 
 
+def map_chunks(
+    function: Callable[[np.ndarray], Any], array: Any, params: RunParameters, size: int = 100
+) -> np.ndarray:
+    """Apply a slow function, such as a frozen backbone, to an array's rows. Each chunk is cached.
+
+    So an interrupted call resumes, and jobs that run at once share the work.
+
+    Parameters
+    ----------
+    function : callable
+        From an array of rows to as many results. A change to it, or to anything that it refers
+        to, is noticed.
+    array : array
+    params : from `parameters`
+        Gives the folder of the cache.
+    size : int
+        The rows in a chunk.
+
+    Examples
+    --------
+    >>> map_chunks(lambda rows: 2 * rows, [1, 2, 3], params, size=2).tolist()
+    [2, 4, 6]
+    """
+    rows, size, code = as_array("array", array), whole_number("size", size), fingerprint(function)
+    chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def result(chunk: np.ndarray, timeout: float) -> np.ndarray:
+        def compute() -> Arrays:
+            found = as_array("function", function(chunk.copy()))
+            if found.shape[:1] != chunk.shape[:1] or found.dtype.hasobject:
+                raise ValueError(
+                    f"function gives {found.shape} for {len(chunk)} rows: it must give one each"
+                )
+            return {"result": found}
+
+        snapshot = stage(params, "chunks/chunk", (), code, fingerprint(chunk))
+        with FileLock(f"{snapshot.path}.lock", timeout):
+            return snapshot.load_or(compute)["result"]
+
+    (params.output_dir / "cache" / "chunks").mkdir(parents=True, exist_ok=True)
+    done = {}
+    for place, chunk in enumerate(progress("Chunks", chunks, in_jobs=True, unit="chunk")):
+        with suppress(Timeout):  # another job has this one
+            done[place] = result(chunk, timeout=0)
+    return np.concatenate([done[n] if n in done else result(c, -1) for n, c in enumerate(chunks)])
+
+
 @dataclass(frozen=True, eq=False)
 class Trained:
     model: nn.Module
     train: tuple[Tensor, Tensor]
     labelled: np.ndarray  # where the training points are in the full sample
     history: pd.DataFrame | None = None  # MUSCLE's terms at each step
+    _code: str = ""  # a digest of a user's own network, whose `forward` no weight shows
 
 
 def train_mlp(
@@ -142,8 +201,53 @@ def train_muscle(
     return Trained(model, train, labelled, pd.DataFrame(history, columns=_muscle.TERMS))
 
 
-def train_checkpoint(data: Images, settings: Settings, params: RunParameters) -> Trained:
+def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters) -> Trained:
+    """The cache holds only weights, so the network is always a new one that is given them."""
+    train, labelled = labelled_points(own.full, own.training_points, labels, seed)
+    device = pick_device(params.device)
+
+    def build() -> nn.Module:
+        for set_seed in torch.manual_seed, np.random.seed, random.seed:
+            set_seed(seed % 2**32)
+        check_module(model := own.model())
+        return model.to(device)
+
+    def restored(saved: Arrays) -> nn.Module:
+        model, weights = (
+            build(),
+            {k[1:]: torch.from_numpy(v) for k, v in saved.items() if k[0] == "."},
+        )
+        model.load_state_dict(weights)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name in saved["trainable"].tolist())
+        return model.eval()
+
+    def compute() -> Arrays:
+        returned = own.train(model := build(), *(part.to(device, copy=True) for part in train))
+        model = (returned if isinstance(returned, nn.Module) else model).eval()
+        saved = {f".{name}": as_array(name, value) for name, value in model.state_dict().items()}
+        saved["trainable"] = np.array([*trainable(model)], str)
+        probe = Batch.of(train[0][:100].to(device))
+        with torch.no_grad():
+            expected = logits(model, probe.clone())
+            with suppress(RuntimeError, AttributeError):  # the weights may not fit a new one
+                if torch.allclose(logits(restored(saved), probe), expected, 1e-4, 1e-5, True):
+                    return saved
+        raise ValueError(
+            "a new model() with the trained weights differs from the trained one: train must "
+            "change only its parameters and buffers, and it must not be random in eval mode"
+        )
+
+    inputs = own.code_digest, runtime.digest(train), seed, device.type
+    with runtime.isolated():
+        model = restored(stage(params, "network", (_train_own,), *inputs).load_or(compute))
+    return Trained(model, train, labelled, _code=own.code_digest)
+
+
+def train_checkpoint(data: Source, settings: Settings, params: RunParameters) -> Trained:
     labels, seed = settings.labels, settings.seed
+    if isinstance(data, OwnExperiment):
+        return _train_own(data, labels, seed, params)
     if settings.recipe:
         return train_muscle(data, labels, params, seed, **vars(settings.recipe))
     shape = settings.variant or Variant()
@@ -169,7 +273,7 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def compute_record(data: Images, settings: Settings, params: RunParameters) -> tuple[Record, bool]:
+def compute_record(data: Source, settings: Settings, params: RunParameters) -> tuple[Record, bool]:
     """The record, and whether any of its matrix was computed now."""
     trained = train_checkpoint(data, settings, params)
     hessian = cached_hessian(trained, params)
@@ -200,7 +304,8 @@ def compute_record(data: Images, settings: Settings, params: RunParameters) -> t
 def _identity(trained: Trained) -> tuple[str, ...]:
     """The later stages are keyed on the network itself, however it was made."""
     tensors = *trained.model.state_dict().values(), *trained.train
-    return repr(trained.model), runtime.digest(tensors), placement(trained.model)[0].type
+    structure = repr(trained.model) + trained._code
+    return structure, runtime.digest(tensors), placement(trained.model)[0].type
 
 
 def cached_hessian(trained: Trained, params: RunParameters) -> dict[str, Tensor]:
@@ -212,18 +317,18 @@ def cached_hessian(trained: Trained, params: RunParameters) -> dict[str, Tensor]
     return {name: torch.from_numpy(array) for name, array in snapshot.load_or(compute).items()}
 
 
-def _pool(trained: Trained, data: Images, settings: Settings, params: RunParameters) -> Pool:
+def _pool(trained: Trained, data: Source, settings: Settings, params: RunParameters) -> Pool:
     def compute() -> Arrays:
         predicted = predictions(trained.model, data.full)
         return {"wrong": predicted.margins <= 0, **predicted._asdict()}
 
     code = _pool, predictions, _posterior
     found = stage(params, "pool", code, _identity(trained), data._full_digest).load_or(compute)
-    labelled = np.isin(np.arange(len(data.images)), trained.labelled)
+    labelled = np.isin(np.arange(len(data.full[1])), trained.labelled)
     pool = Pool(found["confidence"].astype(np.float16), found["wrong"], labelled)  # enough to rank
     # The notebooks replay audits on one network's pool, so no other needs a second opinion.
     kind = settings.dataset, settings.labels, settings.seed, settings.variant
-    if kind != ("mnist", AUDITED_LABELS, 0, None):
+    if isinstance(data, OwnExperiment) or kind != ("mnist", AUDITED_LABELS, 0, None):
         return pool
     opinion = second_opinion(data, found["classes"], settings.labels, settings.seed, params)
     return replace(pool, second_opinion=opinion.astype(np.float16))

@@ -1,7 +1,8 @@
 """Runs as DataFrames: each is found among the records, or else computed and recorded."""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
@@ -12,18 +13,29 @@ from scipy.special import expit
 
 from hcnb._bounds.bounds import GUARANTEES, Bounds, risk_bounds
 from hcnb._bounds.matrix import LossMatrix
-from hcnb._checks import one_of
+from hcnb._checks import one_of, refuse
 from hcnb._files import array_digest
 from hcnb._labels.plan import plan_audit
 from hcnb._labels.strata import Stratum, max_errors
 from hcnb.experiments import _data, _records
-from hcnb.experiments._parameters import AblationParameters, ExperimentParameters, RunParameters
+from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._own import OwnExperiment
+from hcnb.experiments._parameters import (
+    AblationParameters,
+    ExperimentParameters,
+    OwnParameters,
+    RunParameters,
+    check_checkpoint,
+)
 from hcnb.experiments._records import Measurements, Pool, Record
 from hcnb.experiments._settings import (
     AUDITED_LABELS,
     PAPER_CHECKPOINTS,
+    PRETRAINED_DIGESTS,
     STUDIES,
     Run,
+    Settings,
+    own_runs,
     paper_settings,
 )
 
@@ -43,14 +55,29 @@ _known_bounds: dict[tuple, Bounds] = {}  # a notebook's sweep, figures and claim
 _max_errors = cache(max_errors)
 
 
-def sweep(params: ExperimentParameters, control: bool = False) -> pd.DataFrame:
+def sweep(
+    params: ExperimentParameters | OwnParameters,
+    control: bool = False,
+    *,
+    data: Any = None,
+    model: Callable[[], Any] | None = None,
+    train: Callable[..., Any] | None = None,
+) -> pd.DataFrame:
     """The checkpoints that the parameters ask for, with their bounds. It saves their results.
 
     Parameters
     ----------
-    params : from `parameters`, of the MNIST or CIFAR-100 notebook
+    params : from `parameters`, of the MNIST or CIFAR-100 notebook, or of your own
     control : bool
         Give the same checkpoints trained on their labels alone, with no noise.
+    data : optional
+        With `model` and `train`, an experiment of your own: ((x_train, y_train), (x_test, y_test)),
+        a dict or .npz file with those four names, or the result of `load_data`.
+    model : callable, optional
+        `model()` builds a new classifier. The global random seeds are set just before.
+    train : callable, optional
+        `train(model, inputs, labels)` trains it in place, on a checkpoint's labelled tensors.
+        A change to the data, to either function or to anything they refer to is noticed.
 
     Returns
     -------
@@ -63,9 +90,23 @@ def sweep(params: ExperimentParameters, control: bool = False) -> pd.DataFrame:
        labels  draws
     0      50      5
     """
-    data = _data.on_disk(params.dataset, params.data_dir)
-    runs = params.runs(_digest(data, params), control)
-    return _checkpoints(_find_or_compute(runs, data, params), params, save=not control)
+    if isinstance(params, ExperimentParameters) and data is model is train is None:
+        data = _data.on_disk(params.dataset, params.data_dir)
+        runs = params.runs(_digest(data, params), control)
+        return _checkpoints(_find_or_compute(runs, data, params), params, save=not control)
+    if control or any(part is None for part in (data, model, train)):
+        raise ValueError("a sweep of your own takes all of data, model and train, and no control")
+    own = OwnExperiment.checked(data, model, train)
+    checkpoints = params.checkpoints or (own.training_points,)
+    check_checkpoint(max(checkpoints), own.training_points)
+    grid = own_runs(
+        _own_name(params), own.digest, checkpoints, params.seed, params.sigma, params.draws
+    )
+    return _checkpoints(_find_or_compute(grid, own, params), params, save=True)
+
+
+def _own_name(params: RunParameters) -> str:
+    return params.dataset if isinstance(params, OwnParameters) else "own"
 
 
 def paper_scale(dataset: str, params: RunParameters, control: bool = False) -> pd.DataFrame:
@@ -73,7 +114,8 @@ def paper_scale(dataset: str, params: RunParameters, control: bool = False) -> p
 
     Parameters
     ----------
-    dataset : "mnist" or "cifar100"
+    dataset : "mnist", "cifar100" or "pretrained"
+        The last is CIFAR-100 with a trained head on DINOv2's features. It has no control.
     params : from `parameters`
         Only its `delta` and `output_dir` count.
     control : bool
@@ -84,22 +126,40 @@ def paper_scale(dataset: str, params: RunParameters, control: bool = False) -> p
     >>> paper_scale("mnist", params)["direct"].tolist()
     [0.1097, 0.0507, 0.0282, 0.0128]
     """
+    if dataset == "pretrained" and not control:
+        runs = _pretrained_runs(dataset, sigma=1e-4, draws=7000)
+        return _checkpoints(_find(runs, params), params, save=True)
     digest = _data.official_digest(one_of("dataset", dataset, PAPER_CHECKPOINTS))
     runs = [Run(s.control() if control else s) for s in paper_settings(dataset, digest)]
     return _checkpoints(_find(runs, params), params, save=not control)
 
 
-def study(name: str, params: AblationParameters, recorded: bool = False) -> pd.DataFrame:
+def _pretrained_runs(name: str, **settings: Any) -> list[Run]:
+    return own_runs(
+        "pretrained", PRETRAINED_DIGESTS[name], PAPER_CHECKPOINTS["cifar100"], **settings
+    )
+
+
+def study(
+    name: str,
+    params: RunParameters,
+    recorded: bool = False,
+    *,
+    measure: Callable[[Settings], Any] | None = None,
+) -> pd.DataFrame:
     """One ablation's runs. `add_bounds` gives those with a loss matrix their bounds.
 
     Parameters
     ----------
     name : str
-        One of the studies in docs/ablations.md.
-    params : from `parameters`, of the ablations
-        If its `study` names this one, its overrides and `recompute` apply.
+        One of the studies in docs/ablations.md, or a name for one of your own.
+    params : from `parameters`
+        If the ablations' `study` names this one, its overrides and `recompute` apply.
     recorded : bool
         Take the study at its own sizes from the records, whatever the parameters say.
+    measure : callable, optional
+        The loop of the `unseen` study, or of your own. For each checkpoint and seed, `measure(run)`
+        reads `run.labels` and `run.seed`, and returns a list of dicts, which is recorded.
 
     Returns
     -------
@@ -111,17 +171,30 @@ def study(name: str, params: AblationParameters, recorded: bool = False) -> pd.D
     >>> study("seeds", params, recorded=True)["seed"].tolist()
     [0, 0, 0, 1, 1, 1, 2, 2, 2]
     """
-    design = STUDIES[one_of("name", name, STUDIES)]
-    if recorded or name not in params.designs:
-        found = _find(design.runs("mnist", _data.official_digest("mnist")), params)
+    if name in STUDIES:
+        design = params.designs.get(name) if isinstance(params, AblationParameters) else None
+        if recorded or design is None:
+            found = _find(STUDIES[name].runs("mnist", _data.official_digest("mnist")), params)
+        else:
+            data = _data.on_disk(params.dataset, params.data_dir)
+            runs = design.runs(params.dataset, _digest(data, params))
+            found = _find_or_compute(runs, data, params, measure if name == "unseen" else None)
+    elif measure is None or recorded:
+        one_of("name", name, (*STUDIES, "pretrained-labels"))
+        found = _find(_pretrained_runs(name, study=name), params)
     else:
-        data = _data.on_disk(params.dataset, params.data_dir)
-        runs = params.designs[name].runs(params.dataset, _digest(data, params))
-        found = _find_or_compute(runs, data, params)
+        if not (re.fullmatch(r"\w[\w .-]{0,59}", name) and params.checkpoints and params.seed):
+            raise refuse("name", name, "a plain name, of a study with checkpoints and a seed")
+        sizes = params.checkpoints, params.seed
+        grid = own_runs(_own_name(params), fingerprint(measure), *sizes, study=name)
+        found = _find_or_compute(grid, None, params, measure)
     rows: list[Row] = []
     for stored, source in found:
         if isinstance(stored, Record):
             rows.append(_row(stored, source))
+        elif "rows" in stored.values:
+            shared = {"labels": stored.settings.labels, "seed": stored.settings.seed}
+            rows += [shared | row | {"source": source} for row in stored.values["rows"]]
         elif stored.study == "baseline":  # it follows the record of the same network
             rows[-1] |= stored.values | {"baseline_source": source}
         elif stored.study == "budgets":
@@ -248,14 +321,19 @@ def _find(runs: Iterable[Run], params: RunParameters) -> Iterator[tuple[Any, str
 
 
 def _missing(run: Run) -> OSError:
-    return OSError(f"the record {run.file_name} is missing: `hcnb run paper` makes it")
+    command = "pretrained" if run.settings.dataset == "pretrained" else "paper"
+    return OSError(f"the record {run.file_name} is missing: `hcnb run {command}` makes it")
 
 
 def _find_or_compute(
-    runs: Iterable[Run], data: _data.Images | None, params: RunParameters
+    runs: Iterable[Run],
+    data: _data.Images | OwnExperiment | None,
+    params: RunParameters,
+    measure: Callable[[Settings], Any] | None = None,
 ) -> Iterator[tuple[Any, str]]:
     """Each result, and whether it was "recorded", "cached" or "computed"."""
     stored: Record | Measurements | None
+    code = fingerprint(measure)  # once, since a run may change what it refers to
     for run in runs:
         found = () if params.recompute else _records.read_stored(run, params.output_dir)
         if stored := next(iter(found), None):
@@ -263,14 +341,22 @@ def _find_or_compute(
             continue
         from hcnb.experiments import _long_runs, _pipeline  # torch, which records do not need
 
-        data = data or _data.download(params.dataset, params.data_dir)
-        settings = replace(run.settings, data_digest=data.digest)
-        if run.study:
-            stored, is_new = _long_runs.measure(run.study, data, settings, params)
+        if run.study == "unseen" and not measure:
+            raise ValueError("the unseen study has no record of these settings: pass measure=")
+        if data is None and run.settings.dataset == params.dataset in PAPER_CHECKPOINTS:
+            data = _data.download(params.dataset, params.data_dir)
+        if data is not None:
+            run = Run(replace(run.settings, data_digest=data.digest), run.study)
+        if measure:
+            stored, is_new = _long_runs.measure_with(measure, code, run, params)
+        elif run.study:
+            assert isinstance(data, _data.Images)
+            stored, is_new = _long_runs.measure(run.study, data, run.settings, params)
         else:
-            stored, is_new = _pipeline.compute_record(data, settings, params)
-        if params.dataset != "mnist-5k":  # the embedded digits are always computed live
-            stored.write(params.output_dir / "records" / Run(settings, run.study).file_name)
+            assert data is not None
+            stored, is_new = _pipeline.compute_record(data, run.settings, params)
+        if run.settings.dataset != "mnist-5k":  # the embedded digits are always computed live
+            stored.write(params.output_dir / "records" / run.file_name)
         yield stored, "computed" if is_new else "cached"
 
 

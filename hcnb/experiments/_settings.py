@@ -8,6 +8,11 @@ from itertools import product
 from typing import Any, NamedTuple, Self
 
 PAPER_CHECKPOINTS = {"mnist": (500, 3000, 10000, 30000), "cifar100": (500, 2500, 4000, 10000)}
+# What named the committed records of pretrained.ipynb: its features and code, for each of its runs.
+PRETRAINED_DIGESTS = {
+    "pretrained": "",
+    "pretrained-labels": "",
+}
 AUDITED_LABELS = 10000  # the checkpoint on whose pool the notebooks replay audits
 
 
@@ -132,11 +137,25 @@ class Settings:
 
 class Run(NamedTuple):
     settings: Settings
-    study: str | None = None  # "baseline", "active" or "budgets", where it yields no loss matrix
+    study: str | None = None  # its name, where it yields no loss matrix
 
     @property
     def file_name(self) -> str:
         return self.settings.stem + (f"_{self.study}.json" if self.study else ".npz")
+
+
+def own_runs(
+    name: str,
+    digest: str,
+    checkpoints: tuple[int, ...],
+    seeds: tuple[int, ...] = (0,),
+    sigma: float = 0.0,
+    draws: int = 1,
+    study: str | None = None,
+) -> list[Run]:
+    """`digest` covers the user's data and code, which alone know the epochs."""
+    grid = product(seeds, checkpoints)
+    return [Run(Settings(name, digest, m, 0, sigma, draws, seed), study) for seed, m in grid]
 
 
 def paper_settings(dataset: str, digest: str) -> list[Settings]:
@@ -226,4 +245,5 @@ STUDIES = {
     ),
     "active": Design((1000,), (0, 1, 2), (60,), (1e-2,), draws=200, measures="active"),
     "budgets": Design((30000,), (0, 1, 2), (30,), (1e-2,), draws=50, measures="budgets"),
+    "unseen": Design(PAPER_CHECKPOINTS["mnist"], (0,), (20,), (0.0,), draws=1, measures="unseen"),
 }

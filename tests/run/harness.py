@@ -10,7 +10,7 @@ from contextlib import suppress
 import nbformat
 import psutil
 
-from hcnb._run import plan
+from hcnb._run.notebooks import read_notebook
 
 PARAMETERS = "checkpoints: [20, 40]\nepochs: 3\ndraws: 1\nsigma: 0.01\n"
 # While the file `gate` exists, the larger checkpoint stops after its first epoch's snapshot.
@@ -36,7 +36,7 @@ sys.exit(cli.main())
 
 
 def write_notebook(folder):
-    notebook = plan.read_notebook("mnist")
+    notebook = read_notebook("mnist")
     wanted = [c for c in notebook.cells if {"parameters", "sweep"} & {*c.metadata.get("tags", ())}]
     gate = nbformat.v4.new_code_cell(GATE, metadata={"tags": ["sweep"]})
     figure = next(c for c in notebook.cells if "if len(sweep) > 1" in c.source)

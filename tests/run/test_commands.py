@@ -7,7 +7,8 @@ import nbformat
 import pytest
 
 from hcnb import _files
-from hcnb._run import cli, plan
+from hcnb._run import cli
+from hcnb._run.notebooks import read_notebook
 
 NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
 
@@ -53,13 +54,13 @@ def test_copying_keeps_a_users_edits(tmp_path):
 
 def test_an_unknown_name_lists_the_shipped_ones(capsys):
     assert cli.main(["run", "defualt"]) == 1
-    assert "(default, gpu, paper)" in capsys.readouterr().err
+    assert "(default, gpu, paper, pretrained)" in capsys.readouterr().err
 
 
 def test_the_package_the_runner_and_the_theory_notebook_do_not_load_torch():
     imports = [
         line
-        for cell in plan.read_notebook("theory").cells
+        for cell in read_notebook("theory").cells
         for line in cell.source.splitlines()
         if cell.cell_type == "code" and line.startswith(("import ", "from "))
     ]

@@ -5,11 +5,12 @@ import nbformat
 import pytest
 import zmq
 
-from hcnb._run import plan, worker
+from hcnb._run import worker
+from hcnb._run.notebooks import read_notebook
 
 
 def execute(source, folder, **environment):
-    notebook = plan.read_notebook("theory")
+    notebook = read_notebook("theory")
     notebook.cells = [nbformat.v4.new_code_cell(source)]
     copy = folder / "out.ipynb"
     worker.execute(notebook, {}, copy, os.environ | environment, print, lambda: True)

@@ -168,7 +168,8 @@ def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monke
 
 @pytest.mark.parametrize("name", _files.shipped_names())
 def test_shipped_files_are_valid(name):
-    assert len(plan.read_plan(name, {})["cifar100"].checkpoints) == 4
+    found = {str(notebook): params for notebook, params in plan.read_plan(name, {}).items()}
+    assert len(found["pretrained" if name == "pretrained" else "cifar100"].checkpoints) == 4
 
 
 def test_a_flat_file_for_cifar_100_fills_in_its_profile(read):

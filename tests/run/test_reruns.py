@@ -12,6 +12,7 @@ import pytest
 from hcnb import _files
 from hcnb._run import cli, file_log, jobs, plan, runner
 from hcnb._run.jobs import JobStatus, make_jobs
+from hcnb._run.notebooks import read_notebook
 from hcnb.experiments import _data
 from tests.run.harness import PARAMETERS, products
 
@@ -71,7 +72,7 @@ def test_new_parameters_cells_or_code_are_out_of_date(clean, pending, tmp_path, 
     assert pending(file) == ["mnist-5k-60-labels", "mnist"]
     file.write_text(PARAMETERS + "delta: 0.01")
     assert pending(file) == EVERY_JOB
-    notebook = plan.read_notebook("mnist")
+    notebook = read_notebook("mnist")
     notebook.cells[-1].source += "\nprint()"
     nbformat.write(notebook, tmp_path / "mnist.ipynb")
     monkeypatch.setattr(_files, "NOTEBOOKS", tmp_path)

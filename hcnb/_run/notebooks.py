@@ -1,0 +1,159 @@
+"""Read a notebook, shipped or a user's own: its parameters, and the cells that its parts run."""
+
+import ast
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from hcnb import _files
+from hcnb._checks import brief, one_line, refuse
+from hcnb.experiments._parameters import (
+    OF_NOTEBOOK,
+    OwnParameters,
+    Parameters,
+    assignments,
+    check_separators,
+    flag,
+    items,
+    literals,
+    number,
+)
+
+_MAX_BYTES = 100 * 10**6
+_PLAIN_NAMES = ("checkpoints", "seed", "data_dir", "output_dir")
+_NOT_A_LITERAL = object()
+
+
+def read_notebook(source: str | Path) -> nbformat.NotebookNode:
+    """`source` is a shipped name, or a path."""
+    file = source if isinstance(source, Path) else _files.NOTEBOOKS / f"{source}.ipynb"
+    if file.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{file} is too large: the limit is {_MAX_BYTES:,} bytes")
+    text = file.read_bytes()
+    try:
+        notebook = nbformat.reads(text.decode("utf-8-sig"), as_version=4)
+        notebook.cells = [c for c in notebook.cells if "injected-parameters" not in _tags(c)]
+    except Exception as error:  # nbformat raises several kinds
+        raise ValueError(f"{file} is not a notebook ({brief(one_line(error))})") from None
+    return notebook
+
+
+def _tags(cell: nbformat.NotebookNode) -> list[str]:
+    return cell.metadata.get("tags", [])
+
+
+def _code(cell: nbformat.NotebookNode) -> str:
+    return re.sub(r"(?m)^\s*#.*", "", cell.source) if cell.cell_type == "code" else ""
+
+
+def defaults(source: str | Path) -> dict[str, Any]:
+    cells = read_notebook(source).cells
+    code = next((cell.source for cell in cells if "parameters" in _tags(cell)), "")
+    try:
+        found = dict.fromkeys(declared := assignments(code), _NOT_A_LITERAL)
+    except SyntaxError as error:
+        raise ValueError(f"the parameters cell of {source} is not plain Python: {error}") from None
+    for name, expression in declared.items():
+        with suppress(ValueError, TypeError):
+            found[name] = ast.literal_eval(expression)
+    return found
+
+
+def part_cells(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
+    """Those tagged `sweep`, or else all up to the first call of `sweep`. There may be none."""
+    cells = notebook.cells
+    if any("sweep" in _tags(cell) for cell in cells):
+        return [cell for cell in cells if {"parameters", "sweep"} & {*_tags(cell)}]
+    calls = (n for n, cell in enumerate(cells) if re.search(r"(?<!def )\bsweep\(", _code(cell)))
+    return cells[: next(calls, -1) + 1] if _name_in_call(notebook) else []
+
+
+def _name_in_call(notebook: nbformat.NotebookNode) -> str | None:
+    """What it gives to `experiments.parameters`, if it calls that."""
+    call = re.search(r"""\bparameters\(\s*["'](.+?)["']""", "\n".join(map(_code, notebook.cells)))
+    return call[1] if call else None
+
+
+@dataclass(frozen=True)
+class UserNotebook:
+    """One that a parameter file names by its path."""
+
+    file: Path
+    name: str  # of its jobs
+    is_list: tuple[tuple[str, bool], ...]  # for each of hcnb's parameters that it declares
+    others: str  # the values of its own parameters, as JSON
+    has_parts: bool
+
+    def __str__(self) -> str:
+        return self.name
+
+    def values(self, params: Parameters) -> dict[str, Any]:
+        """For papermill."""
+        ours = literals(params)
+        declared = {name: items(ours[name]) if many else ours[name] for name, many in self.is_list}
+        return declared | json.loads(self.others)
+
+
+def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebook, Parameters]:
+    """Check the values that are `given`. Its outputs get a folder of their own."""
+    notebook, default_of = read_notebook(file), defaults(file)
+    called = _name_in_call(notebook)
+    schema = OF_NOTEBOOK.get(called or "", OwnParameters)
+    ours = [field.name for field in fields(schema)] if called else _PLAIN_NAMES
+    values = {name: value for name, value in (default_of | dict(given)).items() if name in ours}
+    for name in ours:
+        if values.get(name, None if schema is OwnParameters else _NOT_A_LITERAL) is _NOT_A_LITERAL:
+            raise ValueError(
+                f"its parameters cell must give {name} a plain value, such as a number"
+            )
+    params, name = schema.read(values | {"_name": called or "own"}), file.stem
+    if file != (_files.NOTEBOOKS / "pretrained.ipynb").resolve():  # which makes shipped records
+        # Relative, so that a project which is moved as a whole keeps its outputs.
+        place = os.fsencode(os.path.relpath(file, params.output_dir.resolve()))
+        name = f"{name}-{hashlib.sha256(place).hexdigest()[:6]}"
+        params = replace(params, output_dir=params.output_dir / name)
+    is_list = [
+        (key, isinstance(default, list | tuple))
+        for key, default in default_of.items()
+        if key in ours
+    ]
+    others = {
+        key: _like(key, given[key], default)
+        for key, default in default_of.items()
+        if key in given and key not in ours
+    }
+    has_parts = bool(part_cells(notebook))
+    return UserNotebook(file, name, tuple(is_list), json.dumps(others), has_parts), params
+
+
+def _like(name: str, value: Any, default: Any) -> Any:
+    """A parameter file's text, in the type of the notebook's default."""
+    if isinstance(default, bool):
+        return flag(name, value)
+    if isinstance(default, int | float):
+        is_whole = isinstance(default, int)
+        found: Any = number(check_separators(name, value) if is_whole else value)
+        if not isinstance(found, int | float) or (is_whole and found % 1 != 0):
+            raise refuse(name, value, f"a {'whole ' * is_whole}number, like its default {default}")
+        return int(found) if is_whole else float(found)
+    if isinstance(default, str):
+        if not isinstance(value, str | None):
+            raise refuse(name, value, "text, like its default")
+        return value or ""
+    if isinstance(default, list | tuple) or isinstance(value, list):
+        kinds = {*map(type, default)} if isinstance(default, list | tuple) else set()
+        return [_like(name, item, default[0] if len(kinds) == 1 else None) for item in items(value)]
+    if isinstance(value, dict):
+        known = default if isinstance(default, dict) else {}
+        return {str(key): _like(name, item, known.get(key)) for key, item in value.items()}
+    if not isinstance(value, str | int | float | None):
+        raise refuse(name, value, "a number, text, a list or a mapping")
+    return {"true": True, "false": False}.get(str(value).lower(), number(value))

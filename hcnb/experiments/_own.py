@@ -1,0 +1,83 @@
+"""A user's own experiment: their arrays, their network and their training function."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from hcnb._checks import as_array, check_same_order, refuse
+from hcnb._files import array_digest, read_arrays
+from hcnb.experiments._data import KEYS, Images
+from hcnb.experiments._fingerprint import fingerprint
+
+_ALLOWED = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
+
+
+@dataclass(frozen=True, eq=False)
+class OwnExperiment:
+    """Stands in for a data set's `Images` in the pipeline."""
+
+    full: tuple[np.ndarray, np.ndarray]
+    training_points: int
+    model: Callable[[], Any]
+    train: Callable[..., Any]
+    code_digest: str
+
+    @classmethod
+    def checked(cls, data: Any, model: Any, train: Any) -> Self:
+        if not callable(model) or hasattr(type(model), "state_dict"):
+            raise refuse("model", type(model), "a function or class that builds a new network")
+        if not callable(train):
+            raise refuse("train", train, "a function of (model, inputs, labels)")
+        return cls(*_read(data), model, train, fingerprint(model, train))
+
+    @cached_property
+    def _full_digest(self) -> str:
+        return array_digest(*self.full, np.array(self.training_points))
+
+    @cached_property
+    def digest(self) -> str:
+        """Names its records, so that none outlives a change to the data or the code."""
+        return array_digest(np.array([self._full_digest, self.code_digest]))
+
+
+def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:
+    if isinstance(data, Images):
+        return data.full, data.training_points
+    source = "data"
+    if isinstance(data, str | os.PathLike):
+        source, data = os.fspath(data), read_arrays(Path(data).expanduser())
+    if isinstance(data, tuple | list) and all(isinstance(part, tuple | list) for part in data):
+        data = (
+            dict(zip(KEYS, (*data[0], *data[1]), strict=True))
+            if [*map(len, data)] == [2, 2]
+            else data
+        )
+    if not isinstance(data, Mapping):
+        raise ValueError(f"data is a {type(data).__name__} of another form: it must be {_ALLOWED}")
+    if missing := [key for key in KEYS if key not in data]:
+        raise ValueError(f"{source} lacks {', '.join(missing)}: it needs {', '.join(KEYS)}")
+    (x, y), (x_test, y_test) = (_split(source, data, split) for split in ("train", "test"))
+    if x.shape[1:] != x_test.shape[1:]:
+        raise ValueError(f"{source}: x_train has shape {x.shape}, and x_test {x_test.shape}")
+    inputs = np.concatenate([x, x_test])
+    inputs = inputs.astype(np.float32, copy=False) if inputs.dtype.kind == "f" else inputs
+    if not np.isfinite(inputs).all():
+        raise ValueError(f"{source} has inputs that are NaN or infinite: fill or drop them")
+    return (inputs, np.concatenate([y, y_test])), len(y)
+
+
+def _split(source: str, data: Mapping[str, Any], split: str) -> tuple[np.ndarray, np.ndarray]:
+    given = {key: data[key] for key in (f"x_{split}", f"y_{split}")}
+    check_same_order(**given)
+    x, y = (as_array(*pair) for pair in given.items())
+    if x.dtype.kind not in "biuf" or x.ndim == 0 or len(x) == 0:
+        raise ValueError(f"{source}: x_{split} must be an array of numbers, with a row a point")
+    is_whole = y.dtype.kind in "biuf" and np.isfinite(y).all() and (y % 1 == 0).all()
+    if y.shape not in ((len(x),), (len(x), 1)) or not is_whole:
+        raise ValueError(f"{source}: y_{split} must be {len(x):,} class indices, one for each row")
+    return x, y.ravel().astype(np.int64)
