@@ -32,7 +32,8 @@ notebooks: $(READY)
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
 	TQDM_DISABLE=1 HCNB_DATA="$$scratch" _HCNB_OUTPUT_DIR="$$scratch" \
 	$(BIN)jupyter nbconvert --to notebook --inplace --execute --coalesce-streams \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+		--ExecutePreprocessor.record_timing=False notebooks/theory.ipynb \
+		notebooks/mnist.ipynb notebooks/cifar100.ipynb notebooks/ablations.ipynb
 
 benchmark: $(READY)
 	for name in speed memory convolutions sampled audit sequential scale workers; do \

@@ -9,6 +9,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# It needs a download and an hour. tests/notebooks/test_pretrained.py runs it on a stand-in.
+collect_ignore = ["notebooks/pretrained.ipynb"]
 
 
 def pytest_configure(config):

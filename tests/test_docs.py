@@ -57,8 +57,9 @@ def test_the_worked_example_goes_from_a_csv_file_to_a_verdict(tmp_path, monkeypa
         assert cli.main(ask) == 0
         pd.read_csv("batch.csv").assign(label="cat").to_csv("batch.csv", index=False)
         assert cli.main(add) == 0
-    assert cli.main(status) == 0
-    assert json.loads(capsys.readouterr().out.splitlines()[-1])["verdict"] == "certified"
+    assert cli.main([*status, "--independent-sample"]) == 0
+    found = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert found["verdict"] == "certified" and found["upper"] < found["unseen_upper"] < 0.1
 
 
 def test_the_comparison_recipe_bounds_the_true_difference():

@@ -132,3 +132,18 @@ def test_bad_input_is_named_in_one_line(change, message):
     with pytest.raises(ValueError, match=message) as error:
         hcnb.risk_bounds(**{"losses": np.eye(2), "m": 2} | change)
     assert "\n" not in str(error.value)
+
+
+def test_a_declared_xi_replaces_the_range():
+    losses = np.random.default_rng(0).random((6, 50))
+    usual, half = hcnb.risk_bounds(losses, 3), hcnb.risk_bounds(losses, 3, xi=0.5)
+    assert (half.bound_1, half.bound_2) == (usual.bound_1, usual.bound_2)
+    wide = hcnb.risk_bounds(-10 * losses, 3, xi=50)
+    assert wide.epsilon == pytest.approx(np.sqrt(2 * 50**2 * np.log(2 * 36 / 0.05) / 50))
+    assert (wide.bound_2, wide.eer) == pytest.approx((10 * usual.bound_2, -10 * usual.eer))
+    assert wide.split == wide.direct == np.inf
+    with pytest.warns(UserWarning, match="the draws contradict xi=0.01"):
+        hcnb.risk_bounds(losses, 3, xi=0.01)
+    for change in {"xi": 0}, {"loss_range": (0, 1)}, {"p": hcnb.Ellipsoid(1)}:
+        with pytest.raises(ValueError, match=f"{next(iter(change))}=.* is not allowed"):
+            hcnb.risk_bounds(losses, 3, **{"xi": 1} | change)

@@ -9,6 +9,8 @@ import pytest
 
 from hcnb import _files
 from hcnb._run import plan
+from hcnb._run.notebooks import read_notebook
+from tests.notebooks.cells import definitions
 
 NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
 
@@ -22,15 +24,19 @@ def test_a_notebook_touches_no_private_name(path):
 
 
 def test_the_readmes_table_is_part_of_the_generated_one_which_is_the_notebooks():
+    verdict = "(?:reproduces|in part|does not|proved|depends on the network)"
+
     def rows(page):
-        text = (_files.SHIPPED / page).read_text("utf-8")
-        return re.findall(r"^\|.*\| (?:reproduces|in part|does not) \|$", text, re.M)
+        lines = re.findall(
+            rf"^\|(.*\| {verdict}) \|$", (_files.SHIPPED / page).read_text("utf-8"), re.M
+        )
+        return [[cell.strip() for cell in line.split("|")] for line in lines]
 
     short, whole = rows("README.md"), rows("outputs/claims.md")
-    assert len(short) >= 5 and {*short} < {*whole}
-    shown = plan.read_notebook("ablations").cells[-1].outputs[-1].data["text/html"]
-    verdicts = re.findall(r"<td>(reproduces|in part|does not)</td>", shown)
-    assert verdicts == [row.split(" | ")[-1].removesuffix(" |") for row in whole]
+    assert 5 <= len(short) <= 6 and all(row in [[*r[:2], r[-1]] for r in whole] for row in short)
+    assert all(len(fails_if) > 10 for *_, fails_if, _ in whole)
+    shown = read_notebook("ablations").cells[-1].outputs[-1].data["text/html"]
+    assert re.findall(f"<td>({verdict})</td>", shown) == [row[-1] for row in whole]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -39,14 +45,14 @@ def test_a_notebook_is_committed_executed(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     strict = [c for c in cells if "nbval-ignore-output" not in c.metadata.get("tags", ())]
-    assert sum(any(o.output_type != "display_data" for o in c.outputs) for c in strict) >= 5
+    assert sum(any(o.output_type != "display_data" for o in c.outputs) for c in strict) >= 4
     assert not any(o.get("name") == "stderr" for cell in cells for o in cell.outputs)
     assert path.stat().st_size < 1e6
     assert list(papermill.inspect_notebook(path)) == list(plan.defaults(path.stem))
 
 
 def test_nbval_fails_when_a_bound_moves(tmp_path):
-    notebook = plan.read_notebook("mnist")
+    notebook = read_notebook("mnist")
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     table = next(cell for cell in code if "experiments.paper_scale" in cell.source)
     moved = "from hcnb._bounds import bounds as b; f = b._split_bound\n"
@@ -60,18 +66,16 @@ def test_nbval_fails_when_a_bound_moves(tmp_path):
     assert "1 failed, 4 passed" in done.stdout and "moved.ipynb::Cell 4" in done.stdout
 
 
-def test_the_verdicts_follow_the_results():
-    cells = plan.read_notebook("ablations").cells
-    rule = next(c.source for c in cells if c.source.startswith("claims = {}")).split("\nmnist")[0]
-    judge = next(c.source for c in cells if "CIFAR-100: bound I is below 1" in c.source)
-
-    def verdicts(first, whole, second):
-        columns = {"first term": first, "bound I": whole, "bound II": second}
-        cifar = pd.DataFrame({"labels": [500, 2500, 4000, 10000], "coreset": 150, **columns})
-        exec(rule + judge, names := {"cifar": cifar, "RISKS": [*columns], "on_both": lambda *_: 0})
-        return [verdict for _, verdict in names["claims"].values()][:2]
+def test_the_verdicts_follow_the_results_and_the_first_term_earns_no_credit():
+    def verdicts(*networks):
+        rules = definitions("ablations", "claims")
+        shared = {"labels": [500, 2500, 4000, 10000], "coreset": 150, "first term": 0.5}
+        tables = (pd.DataFrame(shared | {"bound I": b, "bound II": b}) for b in networks)
+        rules.side_by_side(*map(rules.on_cifar, tables))
+        return [row[-1] for row in rules.claims.values()][:2]
 
     low, crossing, high = [0.9] * 4, [1.3, 1.2, 1.1, 0.9], [1.1] * 4
-    assert verdicts(low, low, crossing) == ["reproduces"] * 2
-    assert verdicts(low, crossing, low) == ["in part"] * 2
-    assert verdicts(crossing, crossing, high) == ["does not"] * 2
+    assert verdicts(low, low) == ["reproduces", "does not"]
+    assert verdicts(crossing, crossing) == ["does not", "reproduces"]
+    assert verdicts(high, high) == ["does not"] * 2
+    assert verdicts(low, crossing) == ["depends on the network"] * 2

@@ -1,0 +1,58 @@
+"""Break one formula of the package at a time, and watch a check of the theory notebook catch it."""
+
+import math
+
+import pytest
+
+from hcnb import uniform
+from hcnb._bounds import bounds
+from hcnb._run.notebooks import defaults, read_notebook
+
+# By name: the check that catches it, and the function to replace, given the real one.
+MUTATIONS = {
+    "epsilon / 10": ("check-epsilon", bounds, "gram_error", lambda f, *given: f(*given) / 10),
+    "epsilon = 0": ("check-trials", bounds, "gram_error", lambda *_: 0.0),
+    "no union over pairs": ("check-union", bounds, "gram_error", lambda f, _, *rest: f(1, *rest)),
+    "xi / 100": ("check-xi", bounds, "gram_error", lambda f, n, j, d, xi: f(n, j, d, xi / 100)),
+    "direct at 5 delta": (
+        "check-direct",
+        bounds,
+        "mean_upper",
+        lambda f, x, d: f(x, min(5 * d, 0.9)),
+    ),
+    "no allowance": (
+        "check-allowance",
+        bounds,
+        "_one_distribution",
+        lambda f, *a: f(*a[:5], 0, a[6]),
+    ),
+    "no delta / K": ("check-hull", bounds, "_one_distribution", lambda f, *a: f(*a[:4], 1, *a[5:])),
+    "a quarter of ln N": ("check-maurey", uniform, "maurey_log_cover", lambda f, *a: f(*a) / 4),
+    "a quarter of N": (
+        "check-maurey",
+        uniform,
+        "maurey_log_cover",
+        lambda f, *a: f(*a) - math.log(4),
+    ),
+}
+
+
+def run(check):
+    cells = [cell for cell in read_notebook("theory").cells if cell.cell_type == "code"]
+    setup = "\n".join(
+        line for line in cells[1].source.splitlines() if line[:1] != "%" and "plt.style" not in line
+    )
+    exec(setup, names := defaults("theory") | {"trials": 60})
+    for cell in cells:
+        if {"helpers", check} & {*cell.metadata.get("tags", ())}:
+            exec(cell.source, names)
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_a_check_passes_and_then_catches_its_mutation(name, monkeypatch):
+    check, module, attribute, mutated = MUTATIONS[name]
+    run(check)
+    real = getattr(module, attribute)
+    monkeypatch.setattr(module, attribute, lambda *given: mutated(real, *given))
+    with pytest.raises(AssertionError):
+        run(check)
