@@ -3,6 +3,7 @@
 import html
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -127,15 +128,16 @@ def assumption(points: str) -> str:
     )
 
 
-def _read_groups(groups: object, points: int) -> tuple[np.ndarray, pd.Index]:
-    if hasattr(groups, "detach") or isinstance(groups, np.ndarray):
+def _read_groups(groups: Any, points: int) -> tuple[np.ndarray, pd.Index]:
+    kind = type(groups).__name__
+    if isinstance(groups, list | tuple | range | pd.MultiIndex):  # a tensor's hash is its id
+        groups = pd.Series([each.tolist() if hasattr(each, "tolist") else each for each in groups])
+    elif hasattr(groups, "detach") or isinstance(groups, np.ndarray | pd.DataFrame):
         groups = as_array("groups", groups)
-    shape = getattr(
-        groups, "shape", (len(groups),) if isinstance(groups, list | tuple | range) else ()
-    )
-    if shape != (points,):
+        groups = groups[:, 0] if groups.shape[1:] == (1,) else groups
+    if (shape := getattr(groups, "shape", ())) != (points,):
         raise ValueError(
-            f"groups is a {type(groups).__name__} of shape {shape}: "
+            f"groups is a {kind} of shape {shape}: "
             f"it needs one name for each of the {points:,} losses"
         )
     codes, names = pd.factorize(pd.Series(groups))

@@ -1,5 +1,6 @@
 """A batch as a tree of tensors: how it is read, how a model is called on it, and what comes out."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from types import SimpleNamespace
@@ -49,6 +50,15 @@ class Batch:
         return sum(tensor.shape[1:].numel() for tensor in self.tensors)
 
 
+def arity(model: torch.nn.Module) -> int:
+    """How many inputs its `forward` names, that can be given by position."""
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):  # TorchScript
+        return 1
+    return sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+
+
 def outputs(model: Callable[..., object], inputs: Batch) -> Tensor:
     """The model's logits or predictions, a row a point. A dict goes in as keywords."""
     tree, count = tree_unflatten(inputs.tensors, inputs.structure), len(inputs)
@@ -93,8 +103,11 @@ def _first_tensor(output: Any) -> Tensor:
     )
 
 
-def split_batch(batch: Any, is_collated: bool) -> tuple[Batch, Tensor]:
-    """The inputs and the labels of one batch, or of all the data at once."""
+def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
+    """The inputs and the labels of one batch, or of all the data at once.
+
+    N arrays of N rows each could be N inputs or N points. They are inputs up to `max_inputs`.
+    """
     inputs, given = _inputs_and_labels(batch)
     labels = _tensor("labels", given)
     count = len(labels) if labels.ndim else -1
@@ -102,7 +115,7 @@ def split_batch(batch: Any, is_collated: bool) -> tuple[Batch, Tensor]:
     def convert(name: str, node: Any) -> Any:
         if isinstance(node, Mapping):
             return {k: convert(brief(str(k)), v) for k, v in node.items() if v is not None}
-        if _holds_several_inputs(node, count, is_collated):
+        if _holds_several_inputs(node, count, max_inputs):
             return tuple(convert(name, part) for part in node)
         check_same_order(inputs=node, labels=given)
         return _tensor(name, node)
@@ -128,32 +141,36 @@ def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:
         # The model never sees the labels.
         return {key: value for key, value in batch.items() if key != keys[0]}, batch[keys[0]]
     if isinstance(batch, tuple | list) and len(batch) == 2:
-        return _without_labels(batch[0]), batch[1]
+        return _without_labels(*batch), batch[1]
     if isinstance(batch, tuple | list) and len(batch) > 2 and all(map(_is_array, batch)):
         return tuple(batch[:-1]), batch[-1]
     raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {ALLOWED}")
 
 
-def _without_labels(inputs: Any) -> Any:
+def _without_labels(inputs: Any, labels: Any) -> Any:
+    """An entry of that name which holds something else is an input like any other."""
     if not isinstance(inputs, Mapping):
         return inputs
-    return {key: value for key, value in inputs.items() if key not in _LABEL_KEYS}
+    named = {key: as_array(key, inputs[key]) for key in _LABEL_KEYS if inputs.get(key) is not None}
+    same = [key for key in named if np.array_equal(named[key], as_array("labels", labels))]
+    return {key: value for key, value in inputs.items() if key not in same}
 
 
 def _is_array(node: Any) -> bool:
     return len(getattr(node, "shape", ())) > 0
 
 
-def _holds_several_inputs(node: Any, count: int, is_collated: bool) -> bool:
-    """Otherwise a sequence holds the rows of one input. A loader turns tuples into lists."""
+def _holds_several_inputs(node: Any, count: int, max_inputs: float) -> bool:
+    """Otherwise a sequence holds the rows of one input."""
     if not (isinstance(node, tuple | list) and node):
         return False
-    if len(node) == count and isinstance(node, list) and not is_collated:
+    may_be_rows = len(node) == count and len({getattr(part, "shape", 0) for part in node}) == 1
+    if may_be_rows and max_inputs < max(2, count):
         return False
     return all(
         isinstance(part, Mapping)
         or (_is_array(part) and len(part) == count)
-        or _holds_several_inputs(part, count, is_collated)
+        or _holds_several_inputs(part, count, max_inputs)
         for part in node
     )
 

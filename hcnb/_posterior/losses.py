@@ -99,14 +99,16 @@ def sampled_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
     """The centre's losses stand for every draw's, and the spot check measures the excess."""
     points = sampler.points
     centre, (low, high) = sampler.centre_losses(), points.loss.range
+    checked = np.sort([spot_check_rows(sampler, draw, SAMPLED_POINTS) for draw in range(draws)])
+    can_rise, excess = centre[checked] < high, np.zeros(checked.shape)
 
-    def excess(draw: int, losses_of: Evaluate) -> float:
-        rows = np.sort(spot_check_rows(sampler, draw, SAMPLED_POINTS))
-        rows = rows[centre[rows] < high]  # no draw can do worse on the others
-        return float((losses_of(rows) - centre[rows]).clip(min=0).sum() / (high - low))
+    def evaluate(draw: int, losses_of: Evaluate) -> np.ndarray:
+        return losses_of(checked[draw, can_rise[draw]])
 
-    found = sampler.map(Stream.DRAW, range(draws), excess, points.losses, chunk=8)
-    misses = np.array([*progress("Spot checks", found, total=draws, unit="draw")])
+    each = sampler.map(Stream.DRAW, range(draws), evaluate, points.losses, chunk=8)
+    found = np.concatenate([*progress("Spot checks", each, total=draws, unit="draw")])
+    excess[can_rise] = found - centre[checked[can_rise]]
+    misses = excess.clip(min=0).sum(axis=1) / (high - low)
     return FloatLossMatrix(centre[:, None], (low, high), SAMPLED_POINTS, misses)
 
 

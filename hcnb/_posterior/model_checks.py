@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hcnb._checks import brief, one_line
 from hcnb._posterior.batch import Batch, logits, outputs
 from hcnb._posterior.memory import Observer
 from hcnb._posterior.replica import (
@@ -20,6 +21,8 @@ from hcnb._posterior.replica import (
     train_mode_copy,
     trainable,
 )
+
+_PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
 
 def check_module(model: object) -> None:
@@ -54,13 +57,26 @@ def check_copies(model: nn.Module, probe: Batch) -> None:
 
 @torch.no_grad()
 def check_points_are_independent(replica: Replica, probe: Batch) -> Tensor:
-    """Run one copy again, on fewer of the points and in the opposite order. Give the outputs."""
-    model, rows = replica.model(), [*range(len(probe))][: max(2, len(probe) // 2)][::-1]
+    """Run one copy again on some of the points, as the draws will. Give its outputs on all."""
+    model, count = replica.model(), len(probe)
     first = outputs(model, probe.clone()).clone()  # the next pass may write the same tensor
-    if not _are_close(first.reshape(len(probe), -1)[rows], logits(model, probe.take(rows))):
+    half = [*range(count)][: max(2, count // 2)][::-1]
+    # A point beside itself loses the longest row of its batch. Batch norm refuses it alone.
+    alone = [[row, row] for row in sorted({0, count // 3, 2 * count // 3, count - 1})]
+    try:
+        again = [logits(model, probe.take(rows)).clone() for rows in (half, *alone)]
+    except RuntimeError as error:
+        raise ValueError(
+            f"model fails on a part of a batch ({brief(one_line(error))}): it must take any of "
+            f"the points, in any order. {_PACKED}"
+        ) from error
+    rows = [*half, *(row for pair in alone for row in pair)]
+    is_same_width = {part.shape[1] for part in again} == {first[0].numel()}
+    if not (is_same_width and _are_close(first.reshape(count, -1)[rows], torch.cat(again))):
         raise ValueError(
             "model is random in eval mode, or mixes the points of a batch (as batch norm does "
-            "without running statistics): a point's logits must depend on that point alone"
+            "without running statistics): a point's logits must depend on that point alone. "
+            + _PACKED
         )
     return first
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hcnb._posterior import targets
-from hcnb._posterior.batch import Batch, outputs
+from hcnb._posterior.batch import Batch, arity, outputs
 from hcnb._posterior.memory import DEFAULT_BUDGET, MIN_BATCH, MemoryBudget, bytes_per_point
 from hcnb._posterior.model_checks import check_copies, check_points_are_independent
 from hcnb._posterior.reading import Data, Segment, read_data
@@ -22,7 +22,7 @@ from hcnb._posterior.targets import ZERO_ONE, Loss
 
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
 _MAX_BATCH = 1024
-_PROBE_POINTS = 64
+_PROBE_POINTS, _PROBE_SEGMENTS = 64, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Points:
                 index = rows[start : min(end, start + size)] - self._starts[owners[first]]
                 part = torch.from_numpy(index)
                 taken = labels.index_select(0, part.to(labels.device))
-                yield inputs.take(part).map(model.as_input), model.as_input(taken)
+                yield inputs.take(part).map(model.as_input), _as_labels(model, taken)
 
     def margins(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
         return _without_nan(self._each(model, rows, _margin, model.dtype)[0], rows)
@@ -121,6 +121,12 @@ class Predictions(NamedTuple):
     confidence: np.ndarray  # the log-odds of the predicted class, which read no label
 
 
+def _as_labels(model: Replica, labels: Tensor) -> Tensor:
+    """In the model's precision, which some losses insist on, unless that would round them."""
+    labels, narrowed = labels.to(model.device), model.as_input(labels)
+    return narrowed if narrowed.dtype == labels.dtype or narrowed.eq(labels).all() else labels
+
+
 def _without_nan(values: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
     if (failed := np.isnan(values)).any():
         raise not_a_number(f"point {failed.argmax() if rows is None else rows[failed.argmax()]}")
@@ -142,7 +148,7 @@ def read_points(
     loss: Loss | None = ZERO_ONE,
 ) -> Points:
     """Read the data, and check the model on a few of its points. A Hessian needs no `loss`."""
-    segments, replica = read_data(data, budget.data, max_points), Replica(model)
+    segments, replica = read_data(data, budget.data, max_points, arity(model)), Replica(model)
     largest = max((segment.inputs for segment in segments), key=lambda batch: batch.point_entries)
     two = largest.take([0, len(largest) // 2]).map(replica.as_input)
     # First, because a copy that shares the model's layers must be stopped before it changes them.
@@ -153,6 +159,10 @@ def read_points(
 
     probe, probe_labels = points.probe(replica, _PROBE_POINTS)
     first = check_points_are_independent(replica, probe)
+    for place in spread_rows(len(segments), _PROBE_SEGMENTS) if len(segments) > 1 else ():
+        inputs = segments[place].inputs  # the rows of one segment may all be as long
+        some = inputs.take(spread_rows(len(inputs), MIN_BATCH)).map(replica.as_input)
+        check_points_are_independent(replica, some)
     points = replace(points, loss=loss or ZERO_ONE, classes=max(2, first[0].numel()))
     labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.function)
     if is_custom and not first.isnan().any():

@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from hcnb._checks import brief, non_negative, one_line, whole_number
 from hcnb._posterior.hessian import MAX_EXACT_CLASSES, hessian_on, rough_curvature
@@ -52,7 +55,11 @@ class Posterior:
             dtype, mean, std = self._flat_moments()
             replica = Replica(self._model, dtype)
             replica.draw(mean, std, seed, Stream.DRAW, index)
-            return replica.model()
+            model = replica.model()
+        if dtype != next(self._model.parameters(), torch.empty(0, dtype=dtype)).dtype:
+            with suppress(RuntimeError):  # TorchScript takes no hooks
+                model.register_forward_pre_hook(partial(_upcast, dtype), with_kwargs=True)
+        return model
 
     def _flat_moments(self) -> tuple[torch.dtype, np.ndarray, np.ndarray]:
         """The precision of the draws, and their mean and widths as `perturb` takes them."""
@@ -65,6 +72,11 @@ class Posterior:
         if len(extremes) == 1:
             return dtype, mean, np.full(min(len(mean), 2 * LANES), extremes.pop(), mean.dtype)
         return dtype, mean, flatten(widths, dtype)
+
+
+def _upcast(dtype: torch.dtype, _model: nn.Module, *arguments: object) -> tuple:
+    """So that a draw which needs more precision still takes the model's own inputs."""
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, arguments)
 
 
 def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterior:

@@ -47,7 +47,7 @@ def _check_count(count: int, name: str, max_points: float) -> None:
 
 
 def read_data(
-    data: Data, max_bytes: float = math.inf, max_points: float = math.inf
+    data: Data, max_bytes: float = math.inf, max_points: float = math.inf, max_inputs: float = 1
 ) -> list[Segment]:
     """A loader's batches go to disk beyond `max_bytes`."""
     if type(data) is torch_data.TensorDataset:  # a subclass may transform its items
@@ -56,21 +56,25 @@ def read_data(
         data = torch_data.DataLoader(data, _READ_BATCH)
     with torch.device("cpu"):  # whatever the default device is
         if isinstance(data, torch_data.DataLoader):
-            segments = _join(_batches(data), max_bytes, max_points)
+            if data.collate_fn is torch_data.default_collate:  # it never gives a list of rows
+                max_inputs = math.inf
+            segments = _join(_batches(data), max_bytes, max_points, max_inputs)
         else:
-            segments = [Segment(*split_batch(data, is_collated=False))]
+            segments = [Segment(*split_batch(data, max_inputs))]
     if not (segments and len(segments[0].labels)):
         raise ValueError("data has 0 points: it must have at least 1")
     return segments
 
 
-def _join(batches: Iterable[Any], max_bytes: float, max_points: float) -> list[Segment]:
+def _join(
+    batches: Iterable[Any], max_bytes: float, max_points: float, max_inputs: float
+) -> list[Segment]:
     """Each tensor of a batch has a flat buffer, of which the segments are views."""
     runs: list[tuple[int, list[torch.Size]]] = []  # each segment's points, and its rows' shapes
     structure, buffers, count, size = None, list[_Buffer](), 0, 0
     with ExitStack() as files:
         for batch in progress("Reading", iter(batches), unit="batch"):
-            inputs, labels = split_batch(batch, is_collated=True)
+            inputs, labels = split_batch(batch, max_inputs)
             tensors = [*inputs.tensors, labels]
             if structure is None:
                 structure, buffers = inputs.structure, [_Buffer(files) for _ in tensors]
@@ -159,7 +163,7 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
     # Its own `__iter__` may never end, or draw on an iterator that it made before.
     batches, expected = iter(in_order), iter(plain.batch_sampler or [[n] for n in order])
     for batch, items in zip_longest(batches, expected):
-        if batch is None or items is None or len(split_batch(batch, True)[1]) != len(items):
+        if batch is None or items is None or len(split_batch(batch, math.inf)[1]) != len(items):
             raise ValueError(
                 f"data is a {type(loader).__name__} whose own __iter__ repeats or skips points: "
                 "pass its Dataset, or the (inputs, labels) that it should give"

@@ -74,6 +74,9 @@ def _uncopyable(model: nn.Module) -> dict[int, Any]:
             if id(value) in seen or isinstance(value, type | FunctionType | Tensor):
                 continue
             seen[id(value)] = value
+            if hasattr(type(value), "__del__") and not isinstance(value, nn.Module):
+                found[id(value)] = value  # a copy would close what it shares with the original
+                continue
             try:
                 if not isinstance(value, nn.Module):
                     (copy.deepcopy if hasattr(value, "__deepcopy__") else copy.copy)(value)

@@ -38,9 +38,15 @@ class Loss:
     def of(self, outputs: Tensor, labels: Tensor) -> np.ndarray:
         """The function's value on each point. The range is part of the proof, so it is enforced."""
         assert self.function is not None
-        values, count = as_array("loss", self.function(outputs, labels)), len(outputs)
-        if count == 1 and values.ndim == 0:
-            values = values[None]
+        if (count := len(outputs)) == 1:  # a loss that squeezes would drop a single point's axis
+            return self.of(torch.cat([outputs] * 2), torch.cat([labels] * 2))[:1]
+        try:
+            values = as_array("loss", self.function(outputs, labels))
+        except RuntimeError as error:
+            error.add_note(f"in loss, on {outputs.dtype} outputs and {labels.dtype} labels")
+            if outputs.dtype == torch.float64:
+                error.add_note("A model runs in float64 where float32 cannot resolve sigma.")
+            raise
         if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biuf":
             raise ValueError(
                 f"loss returns shape {values.shape} for outputs of shape {tuple(outputs.shape)} "

@@ -1,7 +1,7 @@
 """A kernel extension that logs the records which a job looks for, and the outputs that it writes.
 
-For a user's notebook it also logs the data and the modules that it reads. It listens to Python's
-audit events, so no code has to report its own files.
+For a user's notebook it also logs the data, folders and modules that it reads. It listens to
+Python's audit events, so no code has to report its own files.
 """
 
 import json
@@ -12,18 +12,23 @@ from pathlib import Path
 from hcnb._files import PARTIAL_SUFFIX
 
 _VARIABLE = "_HCNB_FILE_LOG"
+_LISTINGS = ("os.listdir", "os.scandir")
 
 
-def variables(
-    log: Path, output_dir: Path, shipped_records: Path, home: Path | None
-) -> dict[str, str]:
-    """`home` is the folder of a user's notebook."""
-    places = log, output_dir, shipped_records, home
-    return {_VARIABLE: json.dumps([str(place) for place in places if place])}
+def variables(log: Path, output_dir: Path, records: Path, home: Path | None) -> dict[str, str]:
+    """`records` are the shipped ones, and `home` is the folder of a user's notebook."""
+    return {_VARIABLE: json.dumps([str(path) for path in (log, output_dir, records, home) if path])}
 
 
-def read(log: Path) -> list[Path]:
-    return [Path(json.loads(line)) for line in sorted(set(log.read_text().splitlines()))]
+def read(log: Path) -> list[Path] | None:
+    """None if an input was edited after the job had read it."""
+    stamps = {Path(name): stamp for name, stamp in map(json.loads, log.read_text().splitlines())}
+    is_edited = any(stamp not in (None, _stamp(path)) for path, stamp in stamps.items())
+    return None if is_edited else sorted(stamps)
+
+
+def _stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if os.path.isfile(path) else None  # noqa: PTH113
 
 
 def load_ipython_extension(_shell: object) -> None:
@@ -31,30 +36,45 @@ def load_ipython_extension(_shell: object) -> None:
     records, file = (output_dir / "records", shipped_records), log.open("a")
     # The cache can be deleted at any time, and every notebook rewrites the index.
     ignored = output_dir / "cache", output_dir / "index.md"
-
-    software = {sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])}
-    software |= {"/dev", "/proc", "/sys"}
+    software = {
+        sys.prefix,
+        sys.base_prefix,
+        str(Path(__file__).parents[1]),
+        "/dev",
+        "/proc",
+        "/sys",
+    }
     # A notebook may be in the very folder that its environment was made in.
     software = {place for place in software if not any(f.is_relative_to(place) for f in home)}
+    caches, inputs = f"{Path.home()}{os.sep}.", set[Path]()
 
-    def is_users_input(path: Path) -> bool:
-        """Hidden folders hold the libraries' caches and settings."""
-        parts = path.relative_to(home[0]).parts if path.is_relative_to(home[0]) else path.parts
-        is_hidden = any(part.startswith(".") and part != ".." for part in parts)
-        is_installed = "site-packages" in parts or any(map(path.is_relative_to, software))
-        return not (is_hidden or is_installed or path.is_relative_to(output_dir))
+    def is_users(path: Path) -> bool:
+        is_cache = str(path).startswith(caches) and not str(home[0]).startswith(caches)
+        is_installed = "site-packages" in path.parts or any(map(path.is_relative_to, software))
+        return not (is_cache or is_installed or path.is_relative_to(output_dir))
+
+    def note(path: Path, stamp: int | None = None) -> None:
+        print(json.dumps([str(path), stamp]), file=file, flush=True)
 
     def on_event(event: str, arguments: tuple) -> None:
-        if event not in ("open", "os.rename") or isinstance(arguments[0], int):
+        if event not in ("open", "os.rename", *_LISTINGS) or isinstance(arguments[0], int):
             return
-        is_write = event == "os.rename" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        path = Path(os.fsdecode(arguments[event == "os.rename"])).absolute()
-        is_output = is_write and path.is_relative_to(output_dir)
-        is_kept = path.suffix != PARTIAL_SUFFIX and not any(map(path.is_relative_to, ignored))
-        if path.suffix == ".pyc" and path.parent.name == "__pycache__":
+        if event in _LISTINGS and "importlib" in sys._getframe(1).f_code.co_filename:
+            return  # every import lists the notebook's folder
+        is_write = event == "os.rename" or (
+            event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        )
+        path = Path(os.fsdecode(arguments[event == "os.rename"] or ".")).absolute()
+        if path.suffix == PARTIAL_SUFFIX or any(map(path.is_relative_to, ignored)):
+            return
+        if path.parent.name == "__pycache__" and not is_write:
             path = path.parents[1] / f"{path.name.partition('.')[0]}.py"
-        is_input = home and not is_write and is_users_input(path)
-        if (is_output or is_input or path.parent in records) and is_kept:
-            print(json.dumps(str(path)), file=file, flush=True)
+        if path.parent in records or (
+            is_write and (path in inputs or path.is_relative_to(output_dir))
+        ):
+            note(path)
+        elif home and not is_write and path not in inputs and is_users(path):
+            inputs.add(path)
+            note(path, _stamp(path))
 
     sys.addaudithook(on_event)

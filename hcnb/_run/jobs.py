@@ -159,7 +159,7 @@ class JobStatus:
             texts = [
                 text for text in json.loads(job.source.others).values() if isinstance(text, str)
             ]
-            data += [_file_digest(job.source.file.parent / text) for text in texts]
+            data += [_file_digest(job.source.file.parent / text) for text in texts if text]
         given = self._sources[kind], job, data, self.threads, self.software
         return _digest(repr(given).encode())
 
@@ -220,6 +220,9 @@ def _receipt_file(job: Job) -> Path:
 
 def _file_digest(file: Path) -> str | None:
     try:
+        if file.is_dir():
+            names = sorted(each.name for each in file.iterdir() if each.name[:1] not in "._")
+            return _digest(repr(names).encode())
         if not file.is_file():
             return None
         with file.open("rb") as content:

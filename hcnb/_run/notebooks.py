@@ -21,8 +21,10 @@ from hcnb.experiments._parameters import (
     Parameters,
     assignments,
     check_separators,
+    check_thousands,
     flag,
     items,
+    lacks_parameters,
     literals,
     number,
 )
@@ -40,7 +42,8 @@ def read_notebook(source: str | Path) -> nbformat.NotebookNode:
     text = file.read_bytes()
     try:
         notebook = nbformat.reads(text.decode("utf-8-sig"), as_version=4)
-        notebook.cells = [c for c in notebook.cells if "injected-parameters" not in _tags(c)]
+        kept = (c for c in notebook.cells if "injected-parameters" not in _tags(c))
+        notebook.cells = [cell for cell in kept if cell.source is not None]
     except Exception as error:  # nbformat raises several kinds
         raise ValueError(f"{file} is not a notebook ({brief(one_line(error))})") from None
     return notebook
@@ -77,9 +80,10 @@ def part_cells(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
 
 
 def _name_in_call(notebook: nbformat.NotebookNode) -> str | None:
-    """What it gives to `experiments.parameters`, if it calls that."""
-    call = re.search(r"""\bparameters\(\s*["'](.+?)["']""", "\n".join(map(_code, notebook.cells)))
-    return call[1] if call else None
+    """What it gives to `experiments.parameters`, if it calls that; "own" for an expression."""
+    code = "\n".join(map(_code, notebook.cells))
+    call = re.search(r"""\bparameters\(\s*(?:["']([^"']+)["']\s*,|[^)\s].*,\s*globals\()""", code)
+    return call and (call[1] or "own")
 
 
 @dataclass(frozen=True)
@@ -109,11 +113,12 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
     schema = OF_NOTEBOOK.get(called or "", OwnParameters)
     ours = [field.name for field in fields(schema)] if called else _PLAIN_NAMES
     values = {name: value for name, value in (default_of | dict(given)).items() if name in ours}
-    for name in ours:
-        if values.get(name, None if schema is OwnParameters else _NOT_A_LITERAL) is _NOT_A_LITERAL:
-            raise ValueError(
-                f"its parameters cell must give {name} a plain value, such as a number"
-            )
+    if schema is not OwnParameters and (missing := [name for name in ours if name not in values]):
+        raise ValueError(lacks_parameters(str(called), missing))
+    for name in [name for name, value in values.items() if value is _NOT_A_LITERAL]:
+        raise ValueError(f"its parameters cell must give {name} a plain value, such as a number")
+    if schema is OwnParameters and "data_dir" not in given:  # it starts from the notebook's folder
+        default_of.pop("data_dir", None)
     params, name = schema.read(values | {"_name": called or "own"}), file.stem
     if file != (_files.NOTEBOOKS / "pretrained.ipynb").resolve():  # which makes shipped records
         # Relative, so that a project which is moved as a whole keeps its outputs.
@@ -150,9 +155,15 @@ def _like(name: str, value: Any, default: Any) -> Any:
         return value or ""
     if isinstance(default, list | tuple) or isinstance(value, list):
         kinds = {*map(type, default)} if isinstance(default, list | tuple) else set()
+        if isinstance(value, str) and kinds == {str}:
+            value = re.split(r"\s*,\s*", value)
+        elif isinstance(value, str):
+            check_thousands(name, value)
         return [_like(name, item, default[0] if len(kinds) == 1 else None) for item in items(value)]
     if isinstance(value, dict):
         known = default if isinstance(default, dict) else {}
+        if not all(isinstance(key, str) for key in known):
+            raise refuse(name, value, "left to the notebook: papermill passes only text as keys")
         return {str(key): _like(name, item, known.get(key)) for key, item in value.items()}
     if not isinstance(value, str | int | float | None):
         raise refuse(name, value, "a number, text, a list or a mapping")

@@ -125,7 +125,7 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
     implied = "ablations" if "study" in content else implied
     sections = content.get("notebooks", {implied: None})
     if isinstance(sections, str) and ".ipynb" in sections:  # a path may hold spaces
-        sections = re.split(r"\s*,\s*", sections) if sections.count(".ipynb") > 1 else [sections]
+        sections = re.split(r"\s*,\s*", sections)
     if not isinstance(sections, dict):  # just their names
         sections = dict.fromkeys(map(str, items(sections)))
     if not sections:
@@ -134,11 +134,15 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
     if len({*sources.values()}) < len(sources):
         raise ValueError("`notebooks` names one file twice")
     default_of = {notebook: defaults(source) for notebook, source in sources.items()}
+    owns = {name: _mapping(f"`{name}`", section or {}) for name, section in sections.items()}
+    for notebook, own in owns.items():
+        meant_for_it = {*own, *(content if len(owns) == 1 else ())} - {*_FOLDERS, "notebooks"}
+        if meant_for_it and not default_of[notebook]:
+            raise ValueError(f"{notebook} takes no values: tag a cell of it `parameters`")
     known = dict.fromkeys(name for names in default_of.values() for name in names)
     check_names("parameter", content, known | dict.fromkeys((*_FOLDERS, "notebooks")))
     plan: Plan = {}
-    for notebook, section in sections.items():
-        own = _mapping(f"`{notebook}`", section or {})
+    for notebook, own in owns.items():
         check_names("parameter", own, default_of[notebook] | {"output_dir": None})
         takes = {*default_of[notebook], *_FOLDERS}
         given = {name: value for name, value in (content | own).items() if name in takes}
@@ -162,7 +166,8 @@ def _locate(notebook: object, folder: Path) -> str | Path:
         check_names("notebook", [notebook], [*OF_NOTEBOOK, "or a path that ends in .ipynb"])
         return one_of("notebook", notebook, OF_NOTEBOOK)
     file = Path(os.path.expanduser(expand_variables("notebook", str(notebook))))  # noqa: PTH111
-    places = dict.fromkeys((base / file).resolve() for base in (folder, Path.cwd()))
+    bases = [folder] if folder == _files.PARAMS else [folder, Path.cwd()]
+    places = dict.fromkeys((base / file).resolve() for base in bases)
     found = [place for place in places if place.is_file()]
     if len(found) != 1:
         problem = "could be either of" if found else "is not at"

@@ -97,8 +97,9 @@ def _perform(task: Task) -> None:
             is_wanted=lambda: in_dask.state != "cancelled",
             working_dir=home,
         )
-        if jobs.software_digest() == task.software:  # or else the kernel may have run an edit
-            jobs.write_receipt(job, task.inputs, [*file_log.read(log), job.executed])
+        files = file_log.read(log)
+        if files is not None and jobs.software_digest() == task.software:  # or an edit came between
+            jobs.write_receipt(job, task.inputs, [*files, job.executed])
     finally:
         log.unlink(missing_ok=True)
 

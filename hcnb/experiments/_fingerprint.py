@@ -8,7 +8,7 @@ import hashlib
 import sys
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -38,7 +38,7 @@ def fingerprint(*values: object) -> str:
 class _Walk:
     def __init__(self) -> None:
         self.content = hashlib.sha256()
-        self.names: set[str] = set()  # every attribute and global that any of the code names
+        self.names: set[str] = set()  # all that any of the code names, but `random.seed`
         self.parameters: list[Parameters] = []
         self._seen: dict[int, tuple[int, object]] = {}  # the objects too, so that no id is reused
 
@@ -73,7 +73,8 @@ class _Walk:
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, CodeType):
-            self.names.update(value.co_names)
+            steps = pairwise(dis.get_instructions(value))
+            self.names.update(str(b.argval) for a, b in steps if a.argval != "random")
             arguments = value.co_argcount, value.co_kwonlyargcount, value.co_varnames
             return (
                 value.co_code,
@@ -92,6 +93,8 @@ class _Walk:
             return value.__func__, getattr(value, "__self__", None)
         if isinstance(value, property):
             return value.fget, value.fset
+        if type(value).__module__.startswith("numba.") and hasattr(value, "py_func"):
+            return value.py_func  # its own state has a random name
         return _state(value)
 
     def _of_function(self, function: FunctionType) -> tuple:
@@ -110,12 +113,17 @@ class _Walk:
 def _referenced(code: CodeType, namespace: dict[str, Any]) -> tuple:
     """The globals that it reads and the modules that it imports, in nested code too."""
     found = []
+    constants = []
     for step in dis.get_instructions(code):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             found.append(namespace.get(step.argval))
+            if step.argval in ("globals", "eval"):  # it may look up any definition by name
+                found += [v for v in namespace.values() if isinstance(v, type | FunctionType)]
+        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(step.argval)
         elif step.opname == "IMPORT_NAME":
             with suppress(ImportError, ValueError):  # the function itself will report it
-                found.append(import_module(step.argval))
+                found.append(__import__(step.argval, namespace, None, constants[-1], constants[-2]))
     nested = (_referenced(c, namespace) for c in code.co_consts if isinstance(c, CodeType))
     return *found, *nested
 

@@ -400,6 +400,21 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
     if cells and schema is not OwnParameters:  # an edited copy's cell may add names
         added = [name for cell in cells.values() if {*known} <= {*cell} for name in cell]
         check_names("parameter", cells[max(cells)], dict.fromkeys(known + added))
-    elif cells and max(cells) - 1 in cells:  # papermill puts its cell right after the notebook's
-        check_names("parameter", cells[max(cells)], dict.fromkeys(cells[max(cells) - 1] + known))
+    elif cells:
+        # papermill puts its cell right after the notebook's, which may lack the heading.
+        last, before = cells[max(cells)], cells.get(max(cells) - 1, [])
+        if not {*before} <= {*last}:
+            check_names("parameter", last, dict.fromkeys(before + known))
+        declared = re.findall(r"(?m)^(\w+)\s*[:=]", namespace["In"][max(cells) - 1])
+        declared += [name for cell in cells.values() for name in cell]
+        namespace = {name: namespace[name] for name in declared if name in namespace}
+    if schema is not OwnParameters and (missing := [n for n in known if n not in namespace]):
+        raise ValueError(lacks_parameters(notebook, missing))
     return schema.read({**namespace, "_name": notebook})
+
+
+def lacks_parameters(notebook: str, missing: list[str]) -> str:
+    return (
+        f"{notebook!r} names a shipped notebook, whose parameters include {', '.join(missing)}: "
+        "declare those too, or give an experiment of your own another name"
+    )

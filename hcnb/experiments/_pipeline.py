@@ -240,6 +240,11 @@ def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters
 
     inputs = own.code_digest, runtime.digest(train), seed, device.type
     with runtime.isolated():
+        if {*trainable(build()).values()} & {*trainable(build()).values()}:
+            raise ValueError(
+                "model() gives the same trainable weights twice, so each checkpoint would go on "
+                "from the last: build a new network, or return copy.deepcopy(network)"
+            )
         model = restored(stage(params, "network", (_train_own,), *inputs).load_or(compute))
     return Trained(model, train, labelled, _code=own.code_digest)
 

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
@@ -86,6 +87,13 @@ def test_it_names_the_worst_group_as_text():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         hcnb.holdout_bound(**{"losses": [0, 1]} | arguments)
+
+
+def test_groups_may_come_in_any_holder():
+    errors, groups = np.arange(200) < 20, torch.arange(200) % 2
+    pairs = pd.MultiIndex.from_arrays([groups.numpy(), ["a"] * 200])
+    holders = groups, [*groups], groups[:, None], pd.DataFrame(groups.numpy()), pairs
+    assert len({hcnb.holdout_bound(errors, groups=each).upper for each in holders}) == 1
 
 
 def test_it_loads_no_torch():

@@ -39,6 +39,7 @@ def count():
     return 20
 
 def train(model, inputs, labels):
+    np.random.seed(0)
     for _ in range(count() + params.sigma.is_integer()):
         model.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), labels).backward()
@@ -109,17 +110,20 @@ def test_a_digest_is_the_same_in_another_process_and_follows_the_users_modules(
     assert subprocess.check_output(command) == subprocess.check_output(command)
 
     def uses_a_module():
-        import my_helpers
+        from my_helpers import inner
 
-        return my_helpers.rate(), lock
+        return inner.rate(), lock
 
     monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_helpers").mkdir()
     digests, lock = set(), threading.Lock()
     for rate in "1", "22":
-        (tmp_path / "my_helpers.py").write_text(f"def rate():\n    return {rate}")
+        (tmp_path / "my_helpers" / "inner.py").write_text("def rate():\n from .last import RATE")
+        (tmp_path / "my_helpers" / "last.py").write_text(f"RATE = {rate}")
         importlib.invalidate_caches()
         digests.add(fingerprint(uses_a_module))
-        del sys.modules["my_helpers"]
+        for name in "", ".inner", ".last":
+            del sys.modules[f"my_helpers{name}"]
     assert len(digests) == 2
 
 
@@ -149,6 +153,7 @@ def keeps_an_attribute(model, inputs, labels):
     [
         ({"train": None}, "all of data, model and train"),
         ({"model": nn.Linear(3, 3)}, "builds a new network"),
+        ({"model": lambda shared=nn.Linear(3, 3): shared}, "same trainable weights twice"),  # noqa: B008
         ({"model": lambda: 3}, "must be a torch.nn.Module"),
         ({"train": keeps_an_attribute}, "only its parameters and buffers"),
         ({"data": (X, Y)}, r"must be \(\(x_train"),
@@ -174,6 +179,14 @@ def test_papermill_cannot_pass_a_misspelt_name():
     with pytest.raises(ValueError, match="did you mean 'rate'"):
         experiments.parameters("mine", {"In": history})
     assert experiments.parameters("mine", {"In": [*history[:2], "rate", history[2]]}).draws == 7000
+
+
+def test_only_declared_names_are_parameters():
+    names = {"In": ["", "draws = 5", "# Parameters\nseed = 1"], "draws": 5, "seed": 1, "sigma": 0.3}
+    found = experiments.parameters("mine", names)
+    assert (found.draws, found.seed, found.sigma) == (5, (1,), 1e-4)
+    with pytest.raises(ValueError, match="'mnist' names a shipped notebook"):
+        experiments.parameters("mnist", names)
 
 
 def test_chunks_resume_are_shared_and_follow_the_function(params, monkeypatch):

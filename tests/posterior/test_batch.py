@@ -1,10 +1,13 @@
 """Models and data as people write them give the error of a plain forward pass."""
 
 import collections
+import contextlib
 import dataclasses
+import gc
 import multiprocessing
 import queue
 import threading
+import zipfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +17,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import hcnb
@@ -213,3 +216,52 @@ def test_a_model_with_no_gradient_gets_an_isotropic_posterior():
     model = Wired(lambda m, x: torch.from_numpy(m.net(x).numpy()), net=net)
     with pytest.warns(UserWarning, match="every weight gets the width sigma: no gradient"):
         assert np.array_equal(matrix(model, data), matrix(net, data))
+
+
+def test_a_copy_never_closes_a_file_that_the_model_holds(tmp_path):
+    with zipfile.ZipFile(tmp_path / "log.zip", "w") as log:
+        matrix(Wired(lambda m, x: m.net(x), net=relu_network(3), log=log), points(40, 3))
+        gc.collect()
+        log.writestr("still", "open")
+    assert zipfile.ZipFile(tmp_path / "log.zip").read("still") == b"open"
+
+
+def test_rows_as_long_as_their_batch_are_still_rows():
+    net, (inputs, labels) = relu_network(3), points(20, 3)
+    loader = DataLoader(TensorDataset(inputs, labels), 16, collate_fn=lambda items: rows(*items))
+    assert np.array_equal(matrix(net, loader), matrix(net, (inputs, labels)))
+    assert np.array_equal(
+        matrix(net, ((*inputs[:4],), labels[:4])), matrix(net, (inputs[:4], labels[:4]))
+    )
+
+
+def test_an_input_named_labels_is_dropped_only_if_it_is_the_labels():
+    class Conditional(nn.Linear):
+        def forward(self, x, labels=0):
+            return super().forward(x) + labels
+
+    model, (x, y), shift = Conditional(4, 3), points(40, 3), 9 * torch.randn(40, 3)
+    for named, outputs in (shift, model(x, shift)), (y.clone(), model(x)):
+        data = {"x": x, "labels": named}, y
+        assert hcnb.certify(model, data, data, 0).error == (outputs.argmax(1) != y).double().mean()
+
+
+@pytest.mark.parametrize(
+    "in_order, keeps_length, message",
+    [
+        (False, False, "mixes the points"),
+        (True, True, "fails on a part of a batch"),
+        (False, True, ""),
+    ],
+)
+def test_a_model_must_not_lean_on_the_longest_row_of_its_batch(in_order, keeps_length, message):
+    def forward(m, ids):
+        packed = pack_padded_sequence(m.embed(ids), (ids > 0).sum(1), True, in_order)
+        length = ids.shape[1] if keeps_length else None
+        return pad_packed_sequence(m.cell(packed)[0], True, total_length=length)[0].mean(dim=1)
+
+    model = Wired(forward, embed=nn.Embedding(9, 4), cell=nn.GRU(4, 3, batch_first=True))
+    batch = collate(sorted(sentences(40), key=lambda item: -len(item[0])))
+    data = batch["input_ids"], batch["labels"]
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        assert hcnb.certify(model, data, data, 0).error > 0

@@ -92,6 +92,7 @@ def test_the_draws_follow_the_posterior():
     assert (abs(measured - risks) <= 4.5 * np.sqrt(risks / 2000) + 1e-3).all()
 
 
+@pytest.mark.filterwarnings("ignore:p is on few points")
 @pytest.mark.parametrize("kept", [0, 10], ids=["no band", "a narrow band"])
 def test_the_spot_check_keeps_the_bound_above_the_risk_when_the_screen_is_bad(monkeypatch, kept):
     posterior, data, risks = problem_with_known_risk()

@@ -209,3 +209,28 @@ def test_a_version_3_certificate_opens_whole():
     certificate, stored = hcnb.load(file), json.loads(file.read_text())
     assert stored["guarantee"] in str(certificate) and json.loads(certificate.to_json()) == stored
     assert not certificate.vacuous
+
+
+def test_targets_are_never_rounded():
+    model, data = nn.Linear(1, 1), (torch.zeros(60, 1), 2.0**31 + np.arange(60))
+    nn.init.constant_(model.bias, 2**31)
+    options = {"loss": lambda z, y: (z[:, 0] - y).abs(), "loss_range": (0, 60)}
+    assert hcnb.certify(model, data, data, 0, **options).bounds.direct == 29.5
+
+
+def test_a_loss_may_squeeze_and_insist_on_one_precision():
+    def loss(z, y):
+        return nn.functional.binary_cross_entropy(z.squeeze().sigmoid(), y, reduction="none").clamp(
+            max=1
+        )
+
+    data = 3 * torch.randn(60, 4), np.arange(60.0) % 2
+    found = hcnb.certify(nn.Linear(4, 1), data, data, 0.01, 50, method="sampled", loss=loss)
+    assert found.error < found.bounds.direct < found.error + 0.1
+
+
+def test_a_draw_in_float64_takes_the_models_own_inputs():
+    model, data = nn.Linear(4, 1), (torch.randn(9, 4), torch.randn(9))
+    model.bias.data += 50
+    drawn = hcnb.fit_posterior(model, data).draw(0)(data[0])
+    assert drawn.dtype == torch.float64 and 0 < (drawn - model(data[0])).abs().max() < 0.01

@@ -1,12 +1,13 @@
 """A parameter file that names a notebook by its path."""
 
 import json
+import os
 from pathlib import Path
 
 import nbformat
 import pytest
 
-from hcnb._run import cli, plan
+from hcnb._run import cli, file_log, plan
 from hcnb._run.jobs import make_jobs
 
 DECLARED = """
@@ -63,6 +64,7 @@ def test_values_take_the_types_of_their_defaults(jobs):
         ("rate: fast", "rate='fast' .* a number"),
         ("steps: 1.5", "a whole number"),
         ("steps: 1,000", "separates thousands"),
+        ("widths: 1,000", "write 1000 or"),
         ("checkpoints: 0", "checkpoints=0"),
         ("title: [a]", "text, like its default"),
     ],
@@ -100,9 +102,11 @@ def test_notebooks_of_one_name_and_copies_of_ours_get_folders_of_their_own(jobs)
 
 
 def test_a_plain_notebook_reruns_only_when_something_changed(jobs, capsys):
-    body = "import helper, pathlib\nprint(seed, helper.X, pathlib.Path('data.txt').read_text())"
+    body = "import helper, pathlib\n"
+    body += "print(seed, helper.X, *(f.read_text() for f in pathlib.Path('.data').iterdir()))"
+    Path("a b/.data").mkdir()
     write(Path("a b/plain one.ipynb"), "seed = 0\nfile = 'big.h5'", body)
-    inputs = {"helper.py": "X = 1", "data.txt": "first", "big.h5": "1"}
+    inputs = {"helper.py": "X = 1", ".data/a.txt": "first", "big.h5": "1"}
     for name, text in inputs.items():
         Path("a b", name).write_text(text)
     found = jobs("notebooks: plain one.ipynb\nseed: [3, 4]\nfile: big.h5")
@@ -118,7 +122,17 @@ def test_a_plain_notebook_reruns_only_when_something_changed(jobs, capsys):
         Path("a b", name).write_text(f"{text}0")
         assert to_run() == 2
         Path("a b", name).write_text(text)
-    Path("a b/unrelated.txt").touch()
+    Path("a b/.data/b.txt").touch()
+    assert to_run() == 2
+    Path("a b/.data/b.txt").rename("a b/unrelated.txt")
     assert to_run() == 0
     write(Path("a b/plain one.ipynb"), "seed = 0\nfile = 'big.h5'", f"{body}\n1")
     assert to_run() == 2
+
+
+def test_an_input_that_was_edited_during_the_job_leaves_no_receipt(tmp_path):
+    (helper := tmp_path / "helper.py").touch()
+    (log := tmp_path / "log").write_text(json.dumps([str(helper), helper.stat().st_mtime_ns]))
+    assert file_log.read(log) == [helper]
+    os.utime(helper, (0, 0))
+    assert file_log.read(log) is None
