@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from hcnb._bounds.rate import rate_constants
+    from hcnb.experiments._cache import map_chunks
     from hcnb.experiments._data import load_data
     from hcnb.experiments._figures import (
         plot_bounds,
@@ -17,8 +18,9 @@ if _TYPE_CHECKING:
         save_figure,
     )
     from hcnb.experiments._parameters import parameters
-    from hcnb.experiments._pipeline import map_chunks, train_mlp, train_muscle
-    from hcnb.experiments._runs import add_bounds, paper_scale, replay_audits, risks, study, sweep
+    from hcnb.experiments._pipeline import train_mlp, train_muscle
+    from hcnb.experiments._replays import replay_audits
+    from hcnb.experiments._runs import add_bounds, paper_scale, risks, study, sweep
 
 __all__ = [
     "add_bounds",
@@ -43,11 +45,13 @@ __all__ = [
 # Loaded on first use: torch, pandas and Matplotlib take seconds, and many jobs need none of them.
 _MODULES = {
     ".._bounds.rate": ("rate_constants",),
+    "._cache": ("map_chunks",),
     "._data": ("load_data",),
     "._figures": ("plot_bounds", "plot_coreset", "plot_terms", "save_claims", "save_figure"),
     "._parameters": ("parameters",),
-    "._pipeline": ("map_chunks", "train_mlp", "train_muscle"),
-    "._runs": ("add_bounds", "paper_scale", "replay_audits", "risks", "study", "sweep"),
+    "._pipeline": ("train_mlp", "train_muscle"),
+    "._replays": ("replay_audits",),
+    "._runs": ("add_bounds", "paper_scale", "risks", "study", "sweep"),
 }
 
 

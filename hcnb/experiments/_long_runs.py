@@ -25,6 +25,7 @@ from hcnb._posterior.runtime import environment, isolated
 from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._progress import progress
 from hcnb.experiments import _label_budgets, _mlp, _pipeline
+from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
 from hcnb.experiments._parameters import RunParameters
 from hcnb.experiments._records import Measurements
@@ -48,7 +49,7 @@ def measure(
 
     def cached(compute: Callable[..., Values], *inputs: object) -> Values:
         key = data._full_digest, settings, device.type, inputs
-        snapshots.append(snapshot := _pipeline.stage(params, study, code, *key))
+        snapshots.append(snapshot := stage(params, study, code, *key))
         saved = snapshot.load_or(
             lambda: {"json": np.array(json.dumps(compute(data, settings, params, *inputs)))}
         )
@@ -77,7 +78,7 @@ def measure_with(
         return {"json": np.array(json.dumps(rows.to_dict("records"), allow_nan=False))}
 
     device = _pipeline.pick_device(params.device)
-    snapshot = _pipeline.stage(params, "study", (measure_with,), code, run, device.type)
+    snapshot = stage(params, "study", (measure_with,), code, run, device.type)
     values = {"rows": json.loads(snapshot.load_or(compute)["json"].item())}
     found = Measurements(str(run.study), run.settings, values, environment(device))
     return found, snapshot.advanced

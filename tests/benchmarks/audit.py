@@ -12,7 +12,7 @@ import numpy as np
 import hcnb
 from hcnb import experiments
 from hcnb._run import plan
-from hcnb.experiments import _mlp, _pipeline, _runs
+from hcnb.experiments import _mlp, _pipeline, _replays
 from hcnb.experiments._records import Pool
 from tests.benchmarks.measuring import full_data, show
 
@@ -37,14 +37,14 @@ def trials(pool, way):
 
 
 def measure(params):
-    pool = _runs.paper_pool("mnist", params)
-    rows = {name: trials(pool, way) for name, way in _runs.rankings(pool).items()}
+    pool = _replays.paper_pool("mnist", params)
+    rows = {name: trials(pool, way) for name, way in _replays.rankings(pool).items()}
     ratios = {name: row["slack"] / rows["uniform"]["slack"] for name, row in rows.items()}
     show({"MNIST": name, **row, "ratio": ratios[name]} for name, row in rows.items())
-    pool = _runs.paper_pool("cifar100", params)
+    pool = _replays.paper_pool("cifar100", params)
     uniform, own = (
-        _runs.mean_slack(pool, BUDGET, DELTA, way, range(50))
-        for way in _runs.rankings(pool).values()
+        _replays.mean_slack(pool, BUDGET, DELTA, way, range(50))
+        for way in _replays.rankings(pool).values()
     )
     print(f"CIFAR-100: slack {own:.4f} against {uniform:.4f} uniform: {own / uniform:.2f}")
     slowest = max(row["slowest (s)"] for row in rows.values())
@@ -65,7 +65,7 @@ def choose(params):
 
     def slack(confidence, design):
         way = {"confidence": confidence, "design": design}
-        return _runs.mean_slack(pool, BUDGET, DELTA, way, range(40))
+        return _replays.mean_slack(pool, BUDGET, DELTA, way, range(40))
 
     uniform = slack(pool.confidence, "uniform")
     scores = {"own confidence": pool.confidence, "second opinion": opinion[rows]}

@@ -13,7 +13,7 @@ from hcnb import _files, experiments
 from hcnb._bounds.bounds import RISKS
 from hcnb._files import Snapshot, atomic_write, read_arrays, write_arrays
 from hcnb._run import plan
-from hcnb.experiments import _data, _records, _runs
+from hcnb.experiments import _data, _records, _replays, _runs
 from hcnb.experiments._records import read_record
 from hcnb.experiments._settings import Run, Settings, Variant, paper_settings
 
@@ -48,7 +48,7 @@ def test_a_users_version_1_record_is_used_and_the_shipped_pool_fills_in(tmp_path
     old = {key: arrays[key] for key in read_arrays(VERSION_1)} | {"header": json.dumps(header)}
     write_arrays(tmp_path / "records" / name, old)
     assert next(_records.read_stored(run, tmp_path)).environment == {"mine": "yes"}
-    assert _runs.paper_pool("mnist", params).labelled.sum() == 10000
+    assert _replays.paper_pool("mnist", params).labelled.sum() == 10000
 
 
 def test_a_record_survives_writing(tmp_path):
