@@ -78,7 +78,7 @@ class Job:
         return notebook
 
     def needs(self, other: "Job") -> bool:
-        """A notebook needs its own parts, and all but the theory may read any part's record."""
+        """A notebook needs its own parts, and one with a data set may read any part's record."""
         may_read = self.data is not None and other.data is not None
         return self.whole and not other.whole and (other.notebook == self.notebook or may_read)
 
