@@ -15,7 +15,9 @@ _VARIABLE = "_HCNB_FILE_LOG"
 _LISTINGS = ("os.listdir", "os.scandir")
 
 
-def variables(log: Path, output_dir: Path, records: Path, home: Path | None) -> dict[str, str]:
+def variables(
+    log: Path, output_dir: Path, records: Path, home: Path | None = None
+) -> dict[str, str]:
     """`records` are the shipped ones, and `home` is the folder of a user's notebook."""
     return {_VARIABLE: json.dumps([str(path) for path in (log, output_dir, records, home) if path])}
 
