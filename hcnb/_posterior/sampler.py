@@ -15,6 +15,7 @@ from typing import Self, TypeVar
 import numpy as np
 import torch
 
+from hcnb._checks import as_array
 from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.memory import model_bytes, trainable_bytes
 from hcnb._posterior.model_checks import check_points_are_independent
@@ -34,6 +35,12 @@ def _start_thread(threads: int, default_device: torch.device) -> None:
     torch.set_num_threads(threads)
     if default_device.type != "cpu":  # torch keeps this for each thread
         torch.set_default_device(default_device)
+
+
+def _logit_array(model: Callable[..., object], inputs: Batch) -> np.ndarray:
+    """Copied at once: a model may write each pass's logits into the same tensor."""
+    found = as_array("logits", logits(model, inputs))
+    return found.astype(np.result_type(found, np.float32))
 
 
 class PosteriorSampler:
@@ -183,14 +190,14 @@ class PosteriorSampler:
                 barrier.wait(timeout=1)  # the other may be waiting for a lock that this one holds
 
         @torch.no_grad()
-        def run(replica: Replica, index: int) -> list:
+        def run(replica: Replica, index: int) -> np.ndarray:
             try:
                 replica.draw(self._mean, self._std, self.seed, Stream.PILOT, index)
                 model, probe = replica.model(), self._probe()
                 with suppress(threading.BrokenBarrierError):
                     barrier.wait(timeout=60)
                 sys.setprofile(keep_step)
-                return logits(model, probe).tolist()
+                return _logit_array(model, probe)
             finally:
                 sys.setprofile(None)
                 barrier.abort()
@@ -213,8 +220,7 @@ class PosteriorSampler:
         found = {}
         for index in np.roll(_CHECK_DRAWS, first).tolist():
             replica.draw(self._mean, self._std, self.seed, Stream.PILOT, index)
-            # Copied at once: a model may write each pass's logits into the same tensor.
-            found[index] = [logits(replica, self._probe()).tolist() for _ in range(passes)]
+            found[index] = [_logit_array(replica, self._probe()) for _ in range(passes)]
         replica.release()
         return np.array([found[index] for index in _CHECK_DRAWS])
 

@@ -33,12 +33,12 @@ def announce_time(
     few = time.perf_counter() - started
     del run  # the memory budget holds one copy
     noise = _SECONDS_PER_NORMAL * sum(map(torch.numel, trainable(model).values()))
-    once = hessian * len(train) + forward * len(full)
-    seconds = sampled = once + (noise / torch.get_num_threads() + few) * draws
+    draw = noise / torch.get_num_threads() + few
+    seconds = sampled = hessian * len(train) + forward * len(full) + draw * draws
     if method == "plain":
-        seconds = once + (noise + forward * len(full)) * draws
+        seconds += forward * len(full) * draws
     elif method == "screened":
-        seconds = hessian * len(train) + _screened_seconds(model, full, sigma, draws, forward, rows)
+        seconds += forward * _screened_points(model, full, sigma, draws, rows)
     message = f"Certifying {len(full):,} points on {draws:,} draws: "
     message += f"roughly {format_duration(seconds)}."
     if method != "sampled" and seconds > _LONG_SECONDS:
@@ -46,18 +46,19 @@ def announce_time(
     announce(message)
 
 
-def _screened_seconds(
-    model: nn.Module, full: Points, sigma: float, draws: int, forward: float, rows: np.ndarray
+def _screened_points(
+    model: nn.Module, full: Points, sigma: float, draws: int, rows: np.ndarray
 ) -> float:
+    """The work of the screen and its draws, in forward passes of one point."""
     with PosteriorSampler(isotropic(model, sigma), full, seed=0) as sampler:
-        margins, started = full.margins(sampler.centre, rows), time.perf_counter()
+        margins = full.margins(sampler.centre, rows)
         reach = BAND_SPREADS * spreads_of(sampler, rows, margins, _TRIAL_PILOTS)
-        noise = (time.perf_counter() - started) / len(_TRIAL_PILOTS) - forward * len(rows)
         cost = min(1.0, cost_of_a_class_pair(sampler) + 0.1)  # the network still runs on a tenth
     # So few rows may hold no point of the band, so wider bands are scaled down too.
     share = max(float(np.mean(abs(margins) < wider * reach)) / wider for wider in (1, 10, 100))
-    draw = max(0.0, noise) + forward * (cost * share * len(full) + SPOT_CHECK_SIZE)
-    return forward * len(full) * screening_passes(share) + draw * draws
+    return (
+        len(full) * screening_passes(share) + (cost * share * len(full) + SPOT_CHECK_SIZE) * draws
+    )
 
 
 def _seconds_per_point(

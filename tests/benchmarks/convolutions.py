@@ -29,9 +29,8 @@ def main():
     params = plan.read_plan("paper", {"device": "cpu"})["cifar100"]
     data = full_data("cifar100")
     net = experiments.train_muscle(data, params.checkpoints[-1], params)
-    posterior, hessian, hessian_mb = measured(
-        hcnb.fit_posterior, net.model, net.train, params.sigma
-    )
+    _, hessian, hessian_mb = measured(hcnb.diagonal_hessian, net.model, net.train)
+    posterior = hcnb.fit_posterior(net.model, net.train, params.sigma)
     matrix, fast, matrix_mb = measured(hcnb.loss_matrix, posterior, data.full, params.draws)
     print(f"Hessian: {hessian:.0f} s, {hessian_mb:.0f} MB\n{matrix}", flush=True)
     margins, plain = plain_seconds_per_draw(posterior, data.full, PLAIN_DRAWS, (32, 64, 128, 256))
