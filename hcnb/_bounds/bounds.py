@@ -80,16 +80,15 @@ def risk_bounds(
     (0.25, 0.2527, 0.4358)
     """
     m, delta = whole_number("m", m), probability("delta", delta)
-    is_matrix = isinstance(losses, AnyLossMatrix)
-    audit_size = getattr(losses, "audit_size", 0) if is_matrix else 0
+    matrix = losses if isinstance(losses, AnyLossMatrix) else None
     if xi is None:
-        own = getattr(losses, "loss_range", None) if is_matrix else (0, 1)
+        own = matrix.loss_range if matrix else (0, 1)
         low, high = checked_range(own if loss_range is None else loss_range)
         merged = read_losses(losses, (low, high))
     else:
         xi, low, high, merged = positive("xi", xi), 0, 1, read_losses(losses)
-        _check_xi(xi, merged, loss_range, p, audit_size)
-    if merged.draws == 1 and not is_matrix:
+        _check_xi(xi, merged, loss_range, p, matrix.audit_size if matrix else 0)
+    if merged.draws == 1 and not matrix:
         warnings.warn(
             "losses has one column, so this bound rests on one draw of the weights: for one fixed "
             "model's losses on held-out points, use hcnb.holdout_bound",
@@ -97,8 +96,8 @@ def risk_bounds(
         )
     vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points, losses)
     missed = 0.0
-    if isinstance(losses, AnyLossMatrix) and audit_size:
-        missed = mean_upper(losses.misses / audit_size, _SPOT_CHECK_SHARE * delta)
+    if matrix and matrix.audit_size:
+        missed = mean_upper(matrix.misses / matrix.audit_size, _SPOT_CHECK_SHARE * delta)
         delta *= 1 - _SPOT_CHECK_SHARE
 
     each = [_one_distribution(merged, m, v, delta, len(vertices), missed, xi) for v in vertices]

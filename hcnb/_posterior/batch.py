@@ -13,7 +13,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from hcnb._checks import as_array, brief, check_same_order
 
-ALLOWED = (
+_ALLOWED = (
     "data must be an (inputs, labels) pair, a dict of inputs with the key 'labels', "
     "or a Dataset or DataLoader of those"
 )
@@ -144,7 +144,7 @@ def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:
         return _without_labels(*batch), batch[1]
     if isinstance(batch, tuple | list) and len(batch) > 2 and all(map(_is_array, batch)):
         return tuple(batch[:-1]), batch[-1]
-    raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {ALLOWED}")
+    raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {_ALLOWED}")
 
 
 def _without_labels(inputs: Any, labels: Any) -> Any:
@@ -186,5 +186,5 @@ def _tensor(name: str, values: Any) -> Tensor:
         return torch.from_numpy(np.require(array, requirements=["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
-            f"data does not hold arrays of numbers in {name} ({brief(str(error))}): {ALLOWED}"
+            f"data does not hold arrays of numbers in {name} ({brief(str(error))}): {_ALLOWED}"
         ) from None

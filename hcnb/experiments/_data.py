@@ -242,11 +242,15 @@ def _damaged(source: Path) -> ValueError:
     return ValueError(f"{source} is damaged: replace it, or delete it to download it")
 
 
+def check_keys(arrays: Mapping[str, Any], source: object) -> None:
+    if missing := [key for key in KEYS if key not in arrays]:
+        raise ValueError(f"{source} lacks {', '.join(missing)}: it needs {', '.join(KEYS)}")
+
+
 def _checked(kind: str, arrays: Arrays, source: Path) -> Images:
     """From Keras's four arrays."""
     shape, count = _SHAPES[kind]
-    if missing := [key for key in KEYS if key not in arrays]:
-        raise ValueError(f"{source} lacks {', '.join(missing)}: it needs {', '.join(KEYS)}")
+    check_keys(arrays, source)
     for split in ("train", "test"):
         x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
         if x.dtype != np.uint8 or x.shape[1:] != shape or len(x) == 0:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hcnb._checks import as_array, check_same_order, refuse
 from hcnb._files import array_digest, read_arrays
-from hcnb.experiments._data import KEYS, Images
+from hcnb.experiments._data import KEYS, Images, check_keys
 from hcnb.experiments._fingerprint import fingerprint
 
 _ALLOWED = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
@@ -51,16 +51,12 @@ def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:
     source = "data"
     if isinstance(data, str | os.PathLike):
         source, data = os.fspath(data), read_arrays(Path(data).expanduser())
-    if isinstance(data, tuple | list) and all(isinstance(part, tuple | list) for part in data):
-        data = (
-            dict(zip(KEYS, (*data[0], *data[1]), strict=True))
-            if [*map(len, data)] == [2, 2]
-            else data
-        )
+    match data:
+        case [[x_train, y_train], [x_test, y_test]]:
+            data = dict(zip(KEYS, (x_train, y_train, x_test, y_test), strict=True))
     if not isinstance(data, Mapping):
         raise ValueError(f"data is a {type(data).__name__} of another form: it must be {_ALLOWED}")
-    if missing := [key for key in KEYS if key not in data]:
-        raise ValueError(f"{source} lacks {', '.join(missing)}: it needs {', '.join(KEYS)}")
+    check_keys(data, source)
     (x, y), (x_test, y_test) = (_split(source, data, split) for split in ("train", "test"))
     if x.shape[1:] != x_test.shape[1:]:
         raise ValueError(f"{source}: x_train has shape {x.shape}, and x_test {x_test.shape}")

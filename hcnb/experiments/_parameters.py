@@ -280,6 +280,7 @@ class TheoryParameters:
         )
 
 
+PLAIN_NAME = re.compile(r"\w[\w .-]{0,59}")  # it becomes part of a file's name
 _OWN_DEFAULTS = {"checkpoints": (), "sigma": 1e-4, "draws": 7000, "delta": 0.05, "seed": 0}
 _OWN_DEFAULTS |= {"recompute": False, "device": "auto", "data_dir": "", "output_dir": ""}
 
@@ -301,7 +302,7 @@ class OwnParameters:
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
-        if not re.fullmatch(r"\w[\w .-]{0,59}", name := str(given["_name"])):
+        if not PLAIN_NAME.fullmatch(name := str(given["_name"])):
             raise refuse("notebook", name, "a name of up to 60 letters, digits, spaces and dashes")
         values = _of_any_run(given := _OWN_DEFAULTS | dict(given))
         _check_seeds(values, given)

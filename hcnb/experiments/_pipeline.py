@@ -142,11 +142,8 @@ def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters
         return model.to(device)
 
     def restored(saved: Arrays) -> nn.Module:
-        model, weights = (
-            build(),
-            {k[1:]: torch.from_numpy(v) for k, v in saved.items() if k[0] == "."},
-        )
-        model.load_state_dict(weights)
+        model = build()
+        model.load_state_dict({k[1:]: torch.from_numpy(v) for k, v in saved.items() if k[0] == "."})
         for name, weight in model.named_parameters():
             weight.requires_grad_(name in saved["trainable"].tolist())
         return model.eval()

@@ -1,7 +1,6 @@
 """Runs as DataFrames: each is found among the records, or else computed and recorded."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cache
@@ -19,6 +18,7 @@ from hcnb.experiments import _data, _records
 from hcnb.experiments._fingerprint import fingerprint
 from hcnb.experiments._own import OwnExperiment
 from hcnb.experiments._parameters import (
+    PLAIN_NAME,
     AblationParameters,
     ExperimentParameters,
     OwnParameters,
@@ -165,6 +165,7 @@ def study(
     >>> study("seeds", params, recorded=True)["seed"].tolist()
     [0, 0, 0, 1, 1, 1, 2, 2, 2]
     """
+    code = fingerprint(measure)  # once, since a run may change what it refers to
     if name in STUDIES:
         design = params.designs.get(name) if isinstance(params, AblationParameters) else None
         if recorded or design is None:
@@ -172,16 +173,18 @@ def study(
         else:
             data = _data.on_disk(params.dataset, params.data_dir)
             runs = design.runs(params.dataset, _digest(data, params))
-            found = _find_or_compute(runs, data, params, measure if name == "unseen" else None)
+            found = _find_or_compute(
+                runs, data, params, measure if name == "unseen" else None, code
+            )
     elif measure is None or recorded:
         one_of("name", name, (*STUDIES, "pretrained-labels"))
         found = _find(_pretrained_runs(name, study=name), params)
     else:
-        if not (re.fullmatch(r"\w[\w .-]{0,59}", name) and params.checkpoints and params.seed):
+        if not (PLAIN_NAME.fullmatch(name) and params.checkpoints and params.seed):
             raise refuse("name", name, "a plain name, of a study with checkpoints and a seed")
         sizes = params.checkpoints, params.seed
-        grid = own_runs(_own_name(params), fingerprint(measure), *sizes, study=name)
-        found = _find_or_compute(grid, None, params, measure)
+        grid = own_runs(_own_name(params), code, *sizes, study=name)
+        found = _find_or_compute(grid, None, params, measure, code)
     rows: list[Row] = []
     for stored, source in found:
         if isinstance(stored, Record):
@@ -262,10 +265,13 @@ def _find_or_compute(
     data: _data.Images | OwnExperiment | None,
     params: RunParameters,
     measure: Callable[[Settings], Any] | None = None,
+    code: str = "",
 ) -> Iterator[tuple[Any, str]]:
-    """Each result, and whether it was "recorded", "cached" or "computed"."""
+    """Each result, and whether it was "recorded", "cached" or "computed".
+
+    `code` is the fingerprint of `measure`.
+    """
     stored: Record | Measurements | None
-    code = fingerprint(measure)  # once, since a run may change what it refers to
     for run in runs:
         found = () if params.recompute else _records.read_stored(run, params.output_dir)
         if stored := next(iter(found), None):

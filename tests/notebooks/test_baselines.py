@@ -11,7 +11,13 @@ import hcnb
 from tests.notebooks.cells import definitions
 
 baselines = definitions(
-    "ablations", "baselines", np=np, optimize=optimize, special=special, uniform=hcnb.uniform
+    "ablations",
+    "baselines",
+    hcnb=hcnb,
+    np=np,
+    optimize=optimize,
+    special=special,
+    uniform=hcnb.uniform,
 )
 
 
