@@ -20,14 +20,10 @@ from hcnb.experiments._parameters import (
     OwnParameters,
     Parameters,
     assignments,
-    check_separators,
-    check_thousands,
-    flag,
-    items,
     lacks_parameters,
     literals,
-    number,
 )
+from hcnb.experiments._spelling import check_separators, check_thousands, flag, items, number
 
 _MAX_BYTES = 100 * 10**6
 _PLAIN_NAMES = ("checkpoints", "seed", "data_dir", "output_dir")

@@ -12,14 +12,8 @@ import yaml
 from hcnb import _files
 from hcnb._checks import brief, one_of
 from hcnb._run.notebooks import UserNotebook, defaults, read_user_notebook
-from hcnb.experiments._parameters import (
-    OF_NOTEBOOK,
-    Parameters,
-    check_names,
-    check_thousands,
-    expand_variables,
-    items,
-)
+from hcnb.experiments._parameters import OF_NOTEBOOK, Parameters
+from hcnb.experiments._spelling import check_names, check_thousands, expand_variables, items
 
 Plan = dict[str | UserNotebook, Parameters]
 _NULL_TAG = "tag:yaml.org,2002:null"

@@ -26,7 +26,7 @@ from hcnb.experiments import _mlp, _muscle
 from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
 from hcnb.experiments._own import OwnExperiment
-from hcnb.experiments._parameters import RunParameters, check_checkpoint, check_names
+from hcnb.experiments._parameters import RunParameters, check_checkpoint
 from hcnb.experiments._records import Pool, Record
 from hcnb.experiments._settings import (
     AUDITED_LABELS,
@@ -36,6 +36,7 @@ from hcnb.experiments._settings import (
     Settings,
     Variant,
 )
+from hcnb.experiments._spelling import check_names
 
 Source = Images | OwnExperiment
 

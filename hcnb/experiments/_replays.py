@@ -7,9 +7,10 @@ from scipy.special import expit
 from hcnb._checks import one_of
 from hcnb._labels.plan import plan_audit
 from hcnb.experiments import _data, _records
+from hcnb.experiments._lookup import missing_record
 from hcnb.experiments._parameters import RunParameters
 from hcnb.experiments._records import Pool, Record
-from hcnb.experiments._runs import Row, missing_record
+from hcnb.experiments._runs import Row
 from hcnb.experiments._settings import AUDITED_LABELS, PAPER_CHECKPOINTS, Run, paper_settings
 
 # A sharper ranking needs a narrower stratum. tests/benchmarks/audit.py chooses this one.

@@ -1,8 +1,8 @@
-"""Runs as DataFrames: each is found among the records, or else computed and recorded."""
+"""Sweeps and studies as DataFrames, with their bounds."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from hcnb._files import array_digest
 from hcnb._labels.strata import Stratum, max_errors
 from hcnb.experiments import _data, _records
 from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._lookup import digest_of, find, find_or_compute
 from hcnb.experiments._own import OwnExperiment
 from hcnb.experiments._parameters import (
     PLAIN_NAME,
@@ -86,8 +87,8 @@ def sweep(
     """
     if isinstance(params, ExperimentParameters) and data is model is train is None:
         data = _data.on_disk(params.dataset, params.data_dir)
-        runs = params.runs(_digest(data, params), control)
-        return _checkpoints(_find_or_compute(runs, data, params), params, save=not control)
+        runs = params.runs(digest_of(data, params), control)
+        return _checkpoints(find_or_compute(runs, data, params), params, save=not control)
     if control or any(part is None for part in (data, model, train)):
         raise ValueError("a sweep of your own takes all of data, model and train, and no control")
     own = OwnExperiment.checked(data, model, train)
@@ -96,7 +97,7 @@ def sweep(
     grid = own_runs(
         _own_name(params), own.digest, checkpoints, params.seed, params.sigma, params.draws
     )
-    return _checkpoints(_find_or_compute(grid, own, params), params, save=True)
+    return _checkpoints(find_or_compute(grid, own, params), params, save=True)
 
 
 def _own_name(params: RunParameters) -> str:
@@ -122,10 +123,10 @@ def paper_scale(dataset: str, params: RunParameters, control: bool = False) -> p
     """
     if dataset == "pretrained" and not control:
         runs = _pretrained_runs(dataset, sigma=1e-4, draws=7000)
-        return _checkpoints(_find(runs, params), params, save=True)
+        return _checkpoints(find(runs, params), params, save=True)
     digest = _data.official_digest(one_of("dataset", dataset, PAPER_CHECKPOINTS))
     runs = [Run(s.control() if control else s) for s in paper_settings(dataset, digest)]
-    return _checkpoints(_find(runs, params), params, save=not control)
+    return _checkpoints(find(runs, params), params, save=not control)
 
 
 def _pretrained_runs(name: str, **settings: Any) -> list[Run]:
@@ -169,22 +170,20 @@ def study(
     if name in STUDIES:
         design = params.designs.get(name) if isinstance(params, AblationParameters) else None
         if recorded or design is None:
-            found = _find(STUDIES[name].runs("mnist", _data.official_digest("mnist")), params)
+            found = find(STUDIES[name].runs("mnist", _data.official_digest("mnist")), params)
         else:
             data = _data.on_disk(params.dataset, params.data_dir)
-            runs = design.runs(params.dataset, _digest(data, params))
-            found = _find_or_compute(
-                runs, data, params, measure if name == "unseen" else None, code
-            )
+            runs = design.runs(params.dataset, digest_of(data, params))
+            found = find_or_compute(runs, data, params, measure if name == "unseen" else None, code)
     elif measure is None or recorded:
         one_of("name", name, (*STUDIES, "pretrained-labels"))
-        found = _find(_pretrained_runs(name, study=name), params)
+        found = find(_pretrained_runs(name, study=name), params)
     else:
         if not (PLAIN_NAME.fullmatch(name) and params.checkpoints and params.seed):
             raise refuse("name", name, "a plain name, of a study with checkpoints and a seed")
         sizes = params.checkpoints, params.seed
         grid = own_runs(_own_name(params), code, *sizes, study=name)
-        found = _find_or_compute(grid, None, params, measure, code)
+        found = find_or_compute(grid, None, params, measure, code)
     rows: list[Row] = []
     for stored, source in found:
         if isinstance(stored, Record):
@@ -242,60 +241,6 @@ def add_bounds(runs: pd.DataFrame, delta: float) -> pd.DataFrame:
     each = [_bounds(matrix, m, delta) for matrix, m in zip(runs.matrix, runs.labels, strict=True)]
     columns = pd.DataFrame(map(risks, each), runs.index)
     return runs.assign(**columns, delta=delta, coreset=[b.coreset.size for b in each], bounds=each)
-
-
-def _digest(data: _data.Images | None, params: RunParameters) -> str:
-    return data.digest if data else _data.official_digest(params.dataset)
-
-
-def _find(runs: Iterable[Run], params: RunParameters) -> Iterator[tuple[Any, str]]:
-    for run in runs:
-        if not (stored := next(_records.read_stored(run, params.output_dir), None)):
-            raise missing_record(run)
-        yield stored, "recorded"
-
-
-def missing_record(run: Run) -> OSError:
-    command = "pretrained" if run.settings.dataset == "pretrained" else "paper"
-    return OSError(f"the record {run.file_name} is missing: `hcnb run {command}` makes it")
-
-
-def _find_or_compute(
-    runs: Iterable[Run],
-    data: _data.Images | OwnExperiment | None,
-    params: RunParameters,
-    measure: Callable[[Settings], Any] | None = None,
-    code: str = "",
-) -> Iterator[tuple[Any, str]]:
-    """Each result, and whether it was "recorded", "cached" or "computed".
-
-    `code` is the fingerprint of `measure`.
-    """
-    stored: Record | Measurements | None
-    for run in runs:
-        found = () if params.recompute else _records.read_stored(run, params.output_dir)
-        if stored := next(iter(found), None):
-            yield stored, "recorded"
-            continue
-        from hcnb.experiments import _long_runs, _pipeline  # torch, which records do not need
-
-        if run.study == "unseen" and not measure:
-            raise ValueError("the unseen study has no record of these settings: pass measure=")
-        if data is None and run.settings.dataset == params.dataset in PAPER_CHECKPOINTS:
-            data = _data.download(params.dataset, params.data_dir)
-        if data is not None:
-            run = Run(replace(run.settings, data_digest=data.digest), run.study)
-        if measure:
-            stored, is_new = _long_runs.measure_with(measure, code, run, params)
-        elif run.study:
-            assert isinstance(data, _data.Images)
-            stored, is_new = _long_runs.measure(run.study, data, run.settings, params)
-        else:
-            assert data is not None
-            stored, is_new = _pipeline.compute_record(data, run.settings, params)
-        if run.settings.dataset != "mnist-5k":  # the embedded digits are always computed live
-            stored.write(params.output_dir / "records" / run.file_name)
-        yield stored, "computed" if is_new else "cached"
 
 
 def _checkpoints(

@@ -1,0 +1,99 @@
+"""Numbers, flags, lists, paths and names, as people spell them in a file or on a command line."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+
+from hcnb._checks import brief, refuse, whole_number
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def number(value: object) -> object:
+    """The number that a text spells. Anything else is returned as it is, for a check to refuse."""
+    if isinstance(value, str):
+        for convert in (int, float):
+            with suppress(ValueError):
+                return convert(value)
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    spelled = str(value).strip().lower()
+    if spelled not in _FLAGS:
+        raise refuse(name, value, "true or false")
+    return _FLAGS[spelled]
+
+
+def check_separators(name: str, value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,\s]\d{3})+", value.strip()):
+        digits = re.sub(r"\D", "", value)
+        raise refuse(name, value, f"unambiguous: if that separates thousands, write {digits}")
+    return value
+
+
+def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    return whole_number(name, number(check_separators(name, value)), minimum, maximum)
+
+
+def check_thousands(name: str, text: str) -> None:
+    """In a list, `2 500` and `1,500` may each be one number or two. `50 100` is surely two."""
+    found = re.search(r"(?<![\d.])([1-9]|[1-9]\d(?=.[05]00))[,\s](\d{3})(?!\d)", text)
+    lengths = [len(number) for number in re.findall(r"\d+", text)]
+    separators = set(re.findall(r"(?<=\d)\D+(?=\d)", text))
+    is_plain_list = len(lengths) > 2 and len(separators) == 1 and lengths == sorted(lengths)
+    if found and not is_plain_list:
+        first, second = found.groups()
+        raise refuse(name, text, f"unambiguous: write {first}{second} or [{first}, {second}]")
+
+
+def whole_numbers(name: str, value: object, minimum: int = 1) -> tuple[int, ...]:
+    """One number or several, in increasing order and without repeats."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d?,\d{3}\s*", value):
+        joined, listed = value.replace(",", ""), value.replace(",", ", ")
+        raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
+    return tuple(sorted({count(name, item, minimum) for item in items(value)}))
+
+
+def items(value: object) -> list[object]:
+    """Nothing, one value, a list, or a list typed as text."""
+    if isinstance(value, str):
+        return re.findall(r"""[^\s,;\[\]()'"]+""", value)
+    if isinstance(value, Iterable) and not isinstance(value, dict):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def path(name: str, value: object) -> Path | None:
+    if value is None or value == "":
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | Path) or "\0" in str(value):
+        raise refuse(name, value, "a path")
+    if str(value).startswith("$"):
+        value = expand_variables(name, str(value))
+    try:
+        return Path(str(value)).expanduser().absolute()
+    except RuntimeError:
+        raise refuse(name, value, "a path whose ~ names a home folder") from None
+
+
+def expand_variables(name: str, text: str) -> str:
+    expanded = os.path.expandvars(text)
+    if unset := re.search(r"(?:^|/)(\$\{?[A-Za-z_]\w*\}?)", expanded):
+        raise refuse(name, text, f"a path whose variables are set, and {unset[1]} is not")
+    return expanded
+
+
+def check_names(kind: str, given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(brief(str(name)).lower(), known, n=1)
+            hint = f"did you mean {close[0]!r}? " if close else ""
+            raise ValueError(
+                f"unknown {kind} {brief(repr(name))}: {hint}(known: {', '.join(known)})"
+            )
