@@ -15,7 +15,8 @@ def progress(
 ) -> tqdm:
     """A bar that appears only if the work takes more than a moment."""
     if in_jobs and os.environ.get(IN_JOB):  # each update is a line of the command's output
-        return tqdm(steps, label, delay=50, mininterval=50, leave=False, disable=False, **options)
+        options |= {"delay": 50, "mininterval": 50, "miniters": 1, "disable": False}
+        return tqdm(steps, label, leave=False, **options)
     return tqdm(steps, label, delay=2, mininterval=1, leave=False, **options)
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from hcnb._posterior.reading import Data
 from hcnb._posterior.runtime import isolated
 from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._posterior.screen import find_band
-from hcnb._posterior.targets import Loss, LossFunction
+from hcnb._posterior.targets import ZERO_ONE, Loss, LossFunction
 from hcnb._progress import progress
 
 SPOT_CHECK_SIZE = 16
@@ -70,11 +71,9 @@ def loss_matrix(
     if loss is None:
         return resumable_loss_matrix(posterior, data, draws, seed, method, Snapshot())
     draws, seed = _checked(posterior, draws, seed, method)
-    with isolated():
-        points = read_points(posterior._model, data, loss=checked)
-        with PosteriorSampler(posterior, points, seed) as sampler:
-            warn_of_weights_without_effect(sampler)
-            return plain_matrix(sampler, draws)
+    with open_sampler(posterior, data, seed, checked) as sampler:
+        warn_of_weights_without_effect(sampler)
+        return plain_matrix(sampler, draws)
 
 
 def _checked(posterior: Posterior, draws: int, seed: int, method: str) -> tuple[int, int]:
@@ -84,6 +83,16 @@ def _checked(posterior: Posterior, draws: int, seed: int, method: str) -> tuple[
         )
     one_of("method", method, ("screened", "plain"))
     return whole_number("draws", draws), whole_number("seed", seed, minimum=0)
+
+
+@contextmanager
+def open_sampler(
+    posterior: Posterior, data: Data, seed: int, loss: Loss = ZERO_ONE
+) -> Iterator[PosteriorSampler]:
+    with isolated():
+        points = read_points(posterior._model, data, loss=loss)
+        with PosteriorSampler(posterior, points, seed) as sampler:
+            yield sampler
 
 
 def plain_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
@@ -101,11 +110,9 @@ def sampled_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
     centre, (low, high) = sampler.centre_losses(), points.loss.range
     checked = np.sort([spot_check_rows(sampler, draw, SAMPLED_POINTS) for draw in range(draws)])
     can_rise, excess = centre[checked] < high, np.zeros(checked.shape)
-
-    def evaluate(draw: int, losses_of: Evaluate) -> np.ndarray:
-        return losses_of(checked[draw, can_rise[draw]])
-
-    each = sampler.map(Stream.DRAW, range(draws), evaluate, points.losses, chunk=8)
+    each = sampler.losses_by_draw(
+        [rows[kept] for rows, kept in zip(checked, can_rise, strict=True)]
+    )
     found = np.concatenate([*progress("Spot checks", each, total=draws, unit="draw")])
     excess[can_rise] = found - centre[checked[can_rise]]
     misses = excess.clip(min=0).sum(axis=1) / (high - low)
@@ -126,10 +133,7 @@ def resumable_loss_matrix(
     state = snapshot.load()
     if state and len(state["misses"]) >= draws:
         return _matrix(state, draws)
-    with (
-        isolated(),
-        PosteriorSampler(posterior, read_points(posterior._model, data), seed) as sampler,
-    ):
+    with open_sampler(posterior, data, seed) as sampler:
         warn_of_weights_without_effect(sampler)
         return complete(sampler, state or screen(sampler, method), draws, snapshot)
 

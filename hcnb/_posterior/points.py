@@ -20,6 +20,7 @@ from hcnb._posterior.reading import Data, Segment, read_data
 from hcnb._posterior.replica import Replica
 from hcnb._posterior.targets import ZERO_ONE, Loss
 
+Forward = Callable[[Batch], Tensor]
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
 _MAX_BATCH = 1024
 _PROBE_POINTS, _PROBE_SEGMENTS = 64, 3
@@ -73,16 +74,19 @@ class Points:
     def margins(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
         return _without_nan(self._each(model, rows, _margin, model.dtype)[0], rows)
 
-    def losses(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
-        if self.loss.function is None:
-            return (self.margins(model, rows) <= 0).astype(float)
+    def losses(
+        self, model: Replica, rows: np.ndarray | None = None, forward: Forward | None = None
+    ) -> np.ndarray:
+        """`forward` gives each batch's outputs, in place of one pass of the model."""
 
-        def measure(found: Tensor, labels: Tensor) -> Tensor:
+        def own_loss(found: Tensor, labels: Tensor) -> Tensor:
             if (failed := found.reshape(len(found), -1).isnan().any(dim=1)).any():
                 return torch.where(failed, torch.nan, 0)  # a comparison in the loss would hide it
             return torch.from_numpy(self.loss.of(found, labels))
 
-        return _without_nan(self._each(model, rows, measure, torch.float64)[0], rows)
+        measure = own_loss if self.loss.function else _margin
+        values = _without_nan(self._each(model, rows, measure, torch.float64, 1, forward)[0], rows)
+        return values if self.loss.function else (values <= 0).astype(float)
 
     def response(self, model: Replica, rows: np.ndarray | None) -> np.ndarray:
         """A number for each point that moves with whatever could move its loss. It may be NaN."""
@@ -104,14 +108,15 @@ class Points:
         measure: Callable[[Tensor, Tensor], Tensor],
         dtype: torch.dtype,
         count: int = 1,
+        forward: Forward | None = None,
     ) -> np.ndarray:
         """`count` values for each point, from its outputs and label."""
         # Allocated once: small results kept between large temporaries would fragment the heap.
         points, start = len(self if rows is None else rows), 0
         values = torch.empty(count, points, dtype=dtype, device="cpu")
         for inputs, labels in self.batches(model, rows):
-            end = start + len(labels)
-            values[:, start:end], start = measure(outputs(model, inputs), labels), end
+            found, end = forward(inputs) if forward else outputs(model, inputs), start + len(labels)
+            values[:, start:end], start = measure(found, labels), end
         return values.numpy()
 
 

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
 from hcnb._checks import as_array
-from hcnb._posterior.batch import Batch, logits
+from hcnb._posterior.batch import Batch, logits, outputs
 from hcnb._posterior.memory import model_bytes, trainable_bytes
 from hcnb._posterior.model_checks import check_points_are_independent
 from hcnb._posterior.noise import Stream, lane_states, perturb
@@ -24,11 +26,13 @@ from hcnb._posterior.points import Points
 from hcnb._posterior.posterior import Posterior, flatten
 from hcnb._posterior.replica import Replica, placement
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Evaluate = Callable[[np.ndarray | None], np.ndarray]
 
 _CHECK_DRAWS = range(2**32, 2**32 + 3)  # in the pilots' stream, apart from all of them
 _CHECK_POINTS = 8
+_MAX_DRAWS_PER_BATCH = 32
 
 
 def _start_thread(threads: int, default_device: torch.device) -> None:
@@ -103,32 +107,65 @@ class PosteriorSampler:
         draws: range,
         task: Callable[[int, Evaluate], Result],
         measure: Callable[[Replica, np.ndarray | None], np.ndarray] | None = None,
-        chunk: int = 1,
     ) -> Iterator[Result]:
         """Yield `task(j, evaluate)` in order.
 
         `evaluate(rows)` gives draw j's margins, or its `measure`, on those rows (None: all).
-        A thread takes `chunk` draws at a time, which saves handing over cheap ones singly.
         """
+
+        def work(replica: Replica, index: int) -> Result:
+            replica.draw(self._mean, self._std, self.seed, stream, index)
+            return task(index, partial(measure or self.points.margins, replica))
+
+        return self._on_replicas(work, draws)
+
+    def losses_by_draw(self, rows: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """For each draw j, its losses on the few points `rows[j]`.
+
+        Writing a draw's weights empties the processor's caches, which makes each small step after
+        it slow. So several draws share a batch, and only the forward pass is done for each.
+        """
+
+        def work(replica: Replica, draws: range) -> list[np.ndarray]:
+            sizes = [len(rows[draw]) for draw in draws]
+            draw_of_each_row, current = iter(np.repeat(draws, sizes).tolist()), None
+
+            def forward(inputs: Batch) -> torch.Tensor:
+                nonlocal current
+                found, own = [], slice(0, 0)
+                for draw, run in groupby(islice(draw_of_each_row, len(inputs))):
+                    if draw != current:  # its points may span batches
+                        replica.draw(self._mean, self._std, self.seed, Stream.DRAW, current := draw)
+                    own = slice(own.stop, own.stop + len([*run]))
+                    found.append(outputs(replica, inputs.map(itemgetter(own))).clone())
+                return torch.cat(found)
+
+            together = np.concatenate(rows[draws.start : draws.stop])
+            return np.split(self.points.losses(replica, together, forward), np.cumsum(sizes)[:-1])
+
+        fitting = self.points.batch_size // (max(map(len, rows)) or 1)
+        size = max(1, min(_MAX_DRAWS_PER_BATCH, fitting))
+        groups = [range(len(rows))[start : start + size] for start in range(0, len(rows), size)]
+        return chain.from_iterable(self._on_replicas(work, groups))
+
+    def _on_replicas(
+        self, work: Callable[[Replica, Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        """Yield in order, and then verify the replicas."""
         self.centre.release()  # the memory budget holds one copy of the frozen weights
         idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
         for replica in self._replicas:
             idle.put(replica)
 
-        def run(index: int) -> Result:
+        def run(item: Item) -> Result:
             replica = idle.get()
             try:
-                replica.draw(self._mean, self._std, self.seed, stream, index)
-                return task(index, partial(measure or self.points.margins, replica))
+                return work(replica, item)
             finally:
                 idle.put(replica)
 
-        chunks = [draws[start : start + chunk] for start in range(0, len(draws), chunk)]
-        for start in range(0, len(chunks), 256):  # bounds the number of pending futures
-            for found in self._pool.map(
-                lambda some: [*map(run, some)], chunks[start : start + 256]
-            ):
-                yield from found
+        for start in range(0, len(items), 256):  # bounds the number of pending futures
+            yield from self._pool.map(run, items[start : start + 256])
         self._verify(self._trials())
 
     def weights_without_effect(self) -> list[str]:

@@ -16,13 +16,12 @@ from hcnb._bounds.coreset import frank_wolfe
 from hcnb._bounds.matrix import AnyLossMatrix
 from hcnb._files import Snapshot
 from hcnb._labels.plan import plan_audit
-from hcnb._posterior.losses import loss_matrix, spot_check_rows
+from hcnb._posterior.losses import loss_matrix, open_sampler, spot_check_rows
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.points import Predictions, read_points
+from hcnb._posterior.points import Predictions
 from hcnb._posterior.posterior import Posterior, fit_posterior, posterior_from_hessian
 from hcnb._posterior.reading import Data
 from hcnb._posterior.runtime import environment, isolated
-from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._progress import progress
 from hcnb.experiments import _label_budgets, _mlp, _pipeline
 from hcnb.experiments._cache import stage
@@ -119,16 +118,9 @@ def _sampled_errors(
 
     Their shares are independent, with the Gibbs risk as their mean, at any width of the posterior.
     """
-    with isolated():
-        points = read_points(posterior._model, data)
-
-        def errors(draw: int, margins_of: Evaluate) -> int:
-            rows = spot_check_rows(sampler, draw, count)
-            return int(np.sum(margins_of(rows) <= 0))
-
-        with PosteriorSampler(posterior, points, seed) as sampler:
-            counts = sampler.map(Stream.DRAW, range(draws), errors)
-            return list(progress("Gibbs risk", counts, total=draws, unit="draw"))
+    with open_sampler(posterior, data, seed) as sampler:
+        each = sampler.losses_by_draw([spot_check_rows(sampler, j, count) for j in range(draws)])
+        return [int(sum(found)) for found in progress("Gibbs risk", each, total=draws, unit="draw")]
 
 
 def _variances(posterior: Posterior) -> dict[str, float]:

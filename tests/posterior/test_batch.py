@@ -14,14 +14,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import hcnb
+from hcnb._posterior.points import read_points
 from hcnb._posterior.reading import read_data
+from hcnb._posterior.sampler import PosteriorSampler
 from tests.posterior.models import Wired, points, relu_network
 from tests.reference import gauss_newton_diagonal
 
@@ -102,6 +104,19 @@ def test_each_batch_keeps_its_own_padding(method, size):
         own = np.transpose([wrong(posterior.draw(j), loader) for j in range(12)])
         assert np.array_equal(hcnb.loss_matrix(posterior, loader, 12, method=method), own)
         assert certificate.bounds.eer == pytest.approx(own.mean())
+
+
+@settings(max_examples=10)
+@given(st.lists(st.lists(st.integers(0, 29), max_size=5), min_size=1), st.integers(1, 40))
+def test_draws_that_share_a_batch_each_meet_their_own_points(chosen, batch_size):
+    torch.manual_seed(0)
+    loader = DataLoader(sentences(30), 7, collate_fn=collate)
+    posterior = hcnb.fit_posterior(Text(), loader, 1.0)
+    read = dataclasses.replace(read_points(posterior._model, loader), batch_size=batch_size)
+    with PosteriorSampler(posterior, read, 0) as sampler:
+        found = [*sampler.losses_by_draw([np.array(some, int) for some in chosen])]
+    expected = [wrong(posterior.draw(j), loader)[some].tolist() for j, some in enumerate(chosen)]
+    assert [each.tolist() for each in found] == expected
 
 
 def test_the_hessian_takes_several_inputs():
