@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from hcnb._checks import as_array, brief, check_same_order
+from hcnb._checks import as_array, brief, check_same_order, index_of
 
 _ALLOWED = (
     "data must be an (inputs, labels) pair, a dict of inputs with the key 'labels', "
@@ -30,6 +30,10 @@ class Batch:
     @classmethod
     def of(cls, tree: Any) -> Self:
         return cls(*tree_flatten(tree))
+
+    @property
+    def tree(self) -> Any:
+        return tree_unflatten(self.tensors, self.structure)
 
     def __len__(self) -> int:
         return len(self.tensors[0])
@@ -50,25 +54,35 @@ class Batch:
         return sum(tensor.shape[1:].numel() for tensor in self.tensors)
 
 
-def arity(model: torch.nn.Module) -> int:
-    """How many inputs its `forward` names, that can be given by position."""
+def positional_parameters(model: torch.nn.Module) -> list[inspect.Parameter]:
+    """The inputs that its `forward` names, and that can be given by position."""
     try:
         parameters = inspect.signature(model.forward).parameters.values()
     except (TypeError, ValueError):  # TorchScript
-        return 1
-    return sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+        return []
+    return [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def outputs(model: Callable[..., object], inputs: Batch) -> Tensor:
     """The model's logits or predictions, a row a point. A dict goes in as keywords."""
-    tree, count = tree_unflatten(inputs.tensors, inputs.structure), len(inputs)
+    if len(inputs) > 1:
+        return _call(model, inputs)
+    twice = inputs.take([0, 0])  # now, because the model may overwrite its inputs
+    try:
+        return _call(model, inputs)
+    except (IndexError, RuntimeError, ValueError):  # squeeze() also drops a single point's axis
+        return _call(model, twice)[:1]
+
+
+def _call(model: Callable[..., object], inputs: Batch) -> Tensor:
+    tree, count = inputs.tree, len(inputs)
     if isinstance(tree, dict):
         output = _first_tensor(model(**tree))
     else:
         output = _first_tensor(model(*tree) if isinstance(tree, tuple) else model(tree))
     if output.shape[:1] == (count,):
         return output
-    if count == 1 and output.ndim < 2:  # a model that squeezes also drops a single point's axis
+    if count == 1 and output.ndim < 2:
         return output[None]
     raise ValueError(
         f"model returns shape {tuple(output.shape)} for {count} points: "
@@ -110,14 +124,17 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
     """
     inputs, given = _inputs_and_labels(batch)
     labels = _tensor("labels", given)
-    count = len(labels) if labels.ndim else -1
+    count, indexed = len(labels) if labels.ndim else -1, {"labels": given}
 
     def convert(name: str, node: Any) -> Any:
         if isinstance(node, Mapping):
             return {k: convert(brief(str(k)), v) for k, v in node.items() if v is not None}
         if _holds_several_inputs(node, count, max_inputs):
             return tuple(convert(name, part) for part in node)
-        check_same_order(inputs=node, labels=given)
+        for other, values in indexed.items():
+            check_same_order(**{"inputs": node, other: values})
+        if index_of(node) is not None:
+            indexed["an earlier input"] = node
         return _tensor(name, node)
 
     found = Batch.of(convert("inputs", inputs))
@@ -142,7 +159,11 @@ def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:
         return {key: value for key, value in batch.items() if key != keys[0]}, batch[keys[0]]
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return _without_labels(*batch), batch[1]
-    if isinstance(batch, tuple | list) and len(batch) > 2 and all(map(_is_array, batch)):
+    if (
+        isinstance(batch, tuple | list)
+        and len(batch) > 2
+        and all(_is_part(p, batch) for p in batch)
+    ):
         return tuple(batch[:-1]), batch[-1]
     raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {_ALLOWED}")
 
@@ -156,8 +177,10 @@ def _without_labels(inputs: Any, labels: Any) -> Any:
     return {key: value for key, value in inputs.items() if key not in same}
 
 
-def _is_array(node: Any) -> bool:
-    return len(getattr(node, "shape", ())) > 0
+def _is_part(node: Any, parent: Any) -> bool:
+    """Whether it can be one of several arrays. A list of lists is a single one."""
+    is_list = isinstance(node, list) and isinstance(parent, tuple)
+    return is_list or len(getattr(node, "shape", ())) > 0
 
 
 def _holds_several_inputs(node: Any, count: int, max_inputs: float) -> bool:
@@ -169,7 +192,7 @@ def _holds_several_inputs(node: Any, count: int, max_inputs: float) -> bool:
         return False
     return all(
         isinstance(part, Mapping)
-        or (_is_array(part) and len(part) == count)
+        or (_is_part(part, node) and len(part) == count)
         or _holds_several_inputs(part, count, max_inputs)
         for part in node
     )
@@ -180,6 +203,8 @@ def _tensor(name: str, values: Any) -> Tensor:
         return values.detach()
     try:
         array = as_array(name, values)
+        if array.dtype.kind in "OSU":
+            raise TypeError("it holds text or other objects")
         # Counts beside dummy columns are features, where integers alone may be indices.
         kinds = {dtype.kind for dtype in values.dtypes} if hasattr(values, "columns") else {""}
         array = array.astype(float) if "b" in kinds and len(kinds) > 1 else array

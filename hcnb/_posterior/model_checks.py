@@ -2,17 +2,19 @@
 
 import gc
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hcnb._checks import brief, one_line
-from hcnb._posterior.batch import Batch, logits, outputs
+from hcnb._posterior.batch import Batch, logits, outputs, positional_parameters
 from hcnb._posterior.memory import Observer
 from hcnb._posterior.replica import (
+    WIDENED,
     Replica,
     cast,
     computed_tensors,
@@ -22,6 +24,9 @@ from hcnb._posterior.replica import (
     trainable,
 )
 
+# Not uint8: that is usually pixels which someone forgot to scale.
+_WHOLE_NUMBERS = {torch.bool, torch.int8, torch.int16, torch.int32, torch.int64}
+_LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
 
@@ -30,11 +35,48 @@ def check_module(model: object) -> None:
         raise ValueError(f"model is a {type(model).__name__}: model must be a torch.nn.Module")
 
 
-@torch.no_grad()
-def check_copies(model: nn.Module, probe: Batch) -> None:
-    """Its copies must run on their own weights, and keep what they derive to themselves."""
-    if any(weight.is_mps for weight in model.parameters()):
+def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
+    """The input types to turn into the model's own. It also checks the model's copies.
+
+    A model that runs on its inputs as they are gets them so: rounding could change its outputs.
+    """
+    if any(weight.is_mps for weight in replica.template.parameters()):
         warnings.warn("the model is on an MPS device, so its copies run on the CPU", stacklevel=4)
+    _check_labels_stay_out(replica.template, probe)
+    present, types, failures = {tensor.dtype for tensor in probe.tensors}, frozenset[Any](), []
+    for more in WIDENED, {torch.float64}, _WHOLE_NUMBERS:
+        types |= more
+        if more is WIDENED or more & present:
+            inputs = probe.map(partial(replica.as_input, cast=types))
+            try:
+                _check_copies(replica.template, inputs)
+                return types
+            except Exception as error:  # layers refuse a type with errors of several kinds
+                shapes = tree_map(lambda x: f"{x.dtype}{[*x.shape]}", inputs.tree)
+                error.add_note(
+                    f"A {replica.dtype} copy of the model was given {brief(str(shapes))}. "
+                    "A dict goes in as keywords, and a tuple by position."
+                )
+                failures.append(error)
+    # One of our own refusals shows that the model ran.
+    refusals = [error for error in failures if str(error).startswith("model ")]
+    raise refusals[0] if refusals else failures[torch.float64 in present]
+
+
+def _check_labels_stay_out(model: nn.Module, probe: Batch) -> None:
+    """Columns (x, y, group) would give the model the labels, and score it against the groups."""
+    filled = len(probe.tree) if isinstance(probe.tree, tuple) else 0
+    for each in positional_parameters(model)[1:filled]:
+        if each.name in _LABEL_NAMES and each.default is not each.empty:
+            raise ValueError(
+                f"data would fill the model's optional parameter {each.name!r}, and only its last "
+                "part is read as the labels: pass (inputs, labels), or name the inputs in a dict"
+            )
+
+
+@torch.no_grad()
+def _check_copies(model: nn.Module, probe: Batch) -> None:
+    """Its copies must run on their own weights, and keep what they derive to themselves."""
     tracer = _trace_a_copy(model, probe)
     if tracer.derived:
         gc.collect()  # a copy with a reference cycle is still there

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from hcnb._posterior import targets
-from hcnb._posterior.batch import Batch, arity, outputs
+from hcnb._posterior.batch import Batch, outputs, positional_parameters
 from hcnb._posterior.memory import DEFAULT_BUDGET, MIN_BATCH, MemoryBudget, bytes_per_point
-from hcnb._posterior.model_checks import check_copies, check_points_are_independent
+from hcnb._posterior.model_checks import accepted_cast, check_points_are_independent
 from hcnb._posterior.reading import Data, Segment, read_data
-from hcnb._posterior.replica import Replica
+from hcnb._posterior.replica import WIDENED, Replica
 from hcnb._posterior.targets import ZERO_ONE, Loss
 
 Forward = Callable[[Batch], Tensor]
@@ -32,6 +32,7 @@ class Points:
     budget: MemoryBudget
     point_bytes: int  # what the model allocates for each point
     batch_size: int
+    cast: frozenset[torch.dtype]  # the input types that become the model's own
     loss: Loss = ZERO_ONE
     likelihood: str = "categorical"
     classes: int = 0  # the number of outputs, but 2 for a single logit
@@ -69,7 +70,10 @@ class Points:
                 index = rows[start : min(end, start + size)] - self._starts[owners[first]]
                 part = torch.from_numpy(index)
                 taken = labels.index_select(0, part.to(labels.device))
-                yield inputs.take(part).map(model.as_input), _as_labels(model, taken)
+                yield self.as_inputs(model, inputs.take(part)), _as_labels(model, taken)
+
+    def as_inputs(self, model: Replica, inputs: Batch) -> Batch:
+        return inputs.map(partial(model.as_input, cast=self.cast))
 
     def margins(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
         return _without_nan(self._each(model, rows, _margin, model.dtype)[0], rows)
@@ -128,7 +132,7 @@ class Predictions(NamedTuple):
 
 def _as_labels(model: Replica, labels: Tensor) -> Tensor:
     """In the model's precision, which some losses insist on, unless that would round them."""
-    labels, narrowed = labels.to(model.device), model.as_input(labels)
+    labels, narrowed = labels.to(model.device), model.as_input(labels, {*WIDENED, torch.float64})
     return narrowed if narrowed.dtype == labels.dtype or narrowed.eq(labels).all() else labels
 
 
@@ -153,23 +157,25 @@ def read_points(
     loss: Loss | None = ZERO_ONE,
 ) -> Points:
     """Read the data, and check the model on a few of its points. A Hessian needs no `loss`."""
-    segments, replica = read_data(data, budget.data, max_points, arity(model)), Replica(model)
+    segments = read_data(data, budget.data, max_points, len(positional_parameters(model)))
     largest = max((segment.inputs for segment in segments), key=lambda batch: batch.point_entries)
-    two = largest.take([0, len(largest) // 2]).map(replica.as_input)
+    two, replica = largest.take([0, len(largest) // 2]), Replica(model)
     # First, because a copy that shares the model's layers must be stopped before it changes them.
-    check_copies(model, two)
-    point_bytes = bytes_per_point(replica.model, two)
+    cast = accepted_cast(replica, two)
+    point_bytes = bytes_per_point(replica.model, two.map(partial(replica.as_input, cast=cast)))
     within = _BATCH_ENTRIES // max(1, largest.point_entries), budget.batches // point_bytes
-    points = Points(segments, budget, point_bytes, max(1, min(_MAX_BATCH, *within)))
+    points = Points(segments, budget, point_bytes, max(1, min(_MAX_BATCH, *within)), cast)
 
     probe, probe_labels = points.probe(replica, _PROBE_POINTS)
     first = check_points_are_independent(replica, probe)
     for place in spread_rows(len(segments), _PROBE_SEGMENTS) if len(segments) > 1 else ():
         inputs = segments[place].inputs  # the rows of one segment may all be as long
-        some = inputs.take(spread_rows(len(inputs), MIN_BATCH)).map(replica.as_input)
+        some = points.as_inputs(replica, inputs.take(spread_rows(len(inputs), MIN_BATCH)))
         check_points_are_independent(replica, some)
     points = replace(points, loss=loss or ZERO_ONE, classes=max(2, first[0].numel()))
     labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.function)
+    if is_custom:
+        targets.check_none_missing(labels)
     if is_custom and not first.isnan().any():
         _check_loss_is_pointwise(points.loss, first, probe_labels)
     try:

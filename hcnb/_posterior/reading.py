@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
+from numbers import Integral, Real
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves
 
-from hcnb._checks import as_array, brief
+from hcnb._checks import as_array, brief, index_of
 from hcnb._posterior.batch import Batch, split_batch
 from hcnb._progress import progress
 
@@ -74,7 +75,11 @@ def _join(
     structure, buffers, count, size = None, list[_Buffer](), 0, 0
     with ExitStack() as files:
         for batch in progress("Reading", iter(batches), unit="batch"):
-            inputs, labels = split_batch(batch, max_inputs)
+            # A short last batch may be square, and then the first one says how to read it.
+            for limit in max_inputs, 0, math.inf:
+                inputs, labels = split_batch(batch, limit)
+                if structure in (None, inputs.structure):
+                    break
             tensors = [*inputs.tensors, labels]
             if structure is None:
                 structure, buffers = inputs.structure, [_Buffer(files) for _ in tensors]
@@ -133,7 +138,7 @@ class _Buffer:
 
 def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
     """What the loader yields, without its shuffling or `drop_last`."""
-    order = None
+    order, has_own_iter = None, type(loader).__iter__ is not torch_data.DataLoader.__iter__
     if not isinstance(loader.dataset, torch_data.IterableDataset):
         order = _sampled_points(loader)
 
@@ -141,11 +146,11 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
         for value in tree_leaves(items):  # torch would drop a mask
             if isinstance(value, np.ma.MaskedArray):
                 as_array("data", value)
-        try:
+        if loader.collate_fn is not torch_data.default_collate:
             return loader.collate_fn(items)
-        except RuntimeError as error:
-            if loader.collate_fn is not torch_data.default_collate:
-                raise
+        try:
+            return loader.collate_fn(items if has_own_iter else [*map(_with_arrays, items)])
+        except (RuntimeError, TypeError) as error:
             raise ValueError(
                 f"data has items that do not stack ({brief(str(error))}): pass a DataLoader "
                 "with the collate_fn that pads them"
@@ -157,7 +162,7 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
     # A subclass may transform its batches, so it is given the plain loader's settings.
     in_order = copy.copy(loader)
     vars(in_order).update(vars(plain))
-    if order is None or type(loader).__iter__ is torch_data.DataLoader.__iter__:
+    if order is None or not has_own_iter:
         yield from in_order
         return
     # Its own `__iter__` may never end, or draw on an iterator that it made before.
@@ -171,14 +176,34 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
         yield batch
 
 
+def _with_arrays(item: Any) -> Any:
+    """torch would collate a list of K numbers into K columns, which transposes the batch."""
+
+    def convert(node: Any, may_be_several: bool = False) -> Any:
+        if isinstance(node, Mapping):
+            return {key: convert(value) for key, value in node.items()}
+        if may_be_several and isinstance(node, tuple | list):
+            is_numbers = all(isinstance(leaf, Real) for leaf in tree_leaves(node))
+            if isinstance(node, tuple) or not is_numbers:
+                return [convert(part, True) for part in node]
+        is_sequence = isinstance(node, tuple | list) or index_of(node) is not None
+        return torch.tensor(as_array("data", node)) if is_sequence else node
+
+    if isinstance(item, tuple | list):
+        return [convert(part, place < len(item) - 1) for place, part in enumerate(item)]
+    return convert(item)
+
+
 def _sampled_points(loader: torch_data.DataLoader) -> list[int]:
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if type(sampler) is torch_data.BatchSampler and loader.batch_sampler is not None:
         sampler = sampler.sampler
     if type(sampler) is torch_data.SubsetRandomSampler:
         return sorted(map(int, sampler.indices))
-    if isinstance(sampler, list | range) and all(isinstance(index, int) for index in sampler):
-        return list(sampler)
+    if isinstance(sampler, list | range | np.ndarray) and all(
+        isinstance(n, Integral) for n in sampler
+    ):
+        return [*map(int, sampler)]
     if type(sampler) is torch_data.SequentialSampler or (
         type(sampler) is torch_data.RandomSampler
         and not sampler.replacement

@@ -7,7 +7,7 @@ weights (a merged adapter, a cached bias, a renormalised layer) is derived from 
 
 import copy
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from types import FunctionType
 from typing import Any
@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from hcnb._posterior.noise import Stream, lane_states, perturb
+
+WIDENED = frozenset({torch.float16, torch.bfloat16, torch.float32})  # their casts lose nothing
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -64,7 +66,7 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
 def _uncopyable(model: nn.Module) -> dict[int, Any]:
     """Locks, open files and the like, by id, for copies to share.
 
-    If one of them leads back to the weights, `check_copies` refuses the model.
+    If one of them leads back to the weights, `accepted_cast` refuses the model.
     """
     found: dict[int, Any] = {}
     seen: dict[int, Any] = {id(model): model}
@@ -89,7 +91,8 @@ def _uncopyable(model: nn.Module) -> dict[int, Any]:
 def cast(twin: nn.Module, dtype: torch.dtype) -> nn.Module:
     if any(weight.is_mps for weight in twin.parameters()):
         twin.cpu()
-    return twin.double() if dtype == torch.float64 else twin.float()
+    # Never narrowed: a float64 buffer may hold what float32 cannot, such as a mean of Unix times.
+    return twin._apply(lambda tensor: tensor.to(dtype) if tensor.dtype in WIDENED else tensor)
 
 
 def train_mode_copy(
@@ -137,8 +140,9 @@ class Replica:
     def __call__(self, /, *inputs: object, **named: object) -> object:
         return self.model()(*inputs, **named)
 
-    def as_input(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+    def as_input(self, tensor: Tensor, cast: Collection[torch.dtype]) -> Tensor:
+        """On its device, and in its precision if the tensor's type is one of `cast`."""
+        return tensor.to(self.device, self.dtype if tensor.dtype in cast else None)
 
     def model(self) -> nn.Module:
         """A copy in eval mode, for one forward pass."""

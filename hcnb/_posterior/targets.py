@@ -42,8 +42,11 @@ class Loss:
             return self.of(torch.cat([outputs] * 2), torch.cat([labels] * 2))[:1]
         try:
             values = as_array("loss", self.function(outputs, labels))
-        except RuntimeError as error:
-            error.add_note(f"in loss, on {outputs.dtype} outputs and {labels.dtype} labels")
+        except Exception as error:
+            error.add_note(
+                f"in loss, on the model's first output, {outputs.dtype}{[*outputs.shape]}, and on "
+                f"the labels, {labels.dtype}{[*labels.shape]}"
+            )
             if outputs.dtype == torch.float64:
                 error.add_note("A model runs in float64 where float32 cannot resolve sigma.")
             raise
@@ -109,6 +112,16 @@ def class_indices(parts: Sequence[Tensor], outputs: Tensor) -> Tensor:
             "and give a regression's targets as floats"
         )
     return values.long()
+
+
+def check_none_missing(parts: Sequence[Tensor]) -> None:
+    """A loss that compares would count a missing label as a right answer."""
+    missing = torch.cat([part.isnan().reshape(len(part), -1).any(dim=1) for part in parts])
+    if missing.any():
+        raise ValueError(
+            f"row {int(missing.byte().argmax())} of labels is NaN or missing: fill or drop it, or "
+            "give it a number that your loss looks for"
+        )
 
 
 def may_be_targets(labels: Tensor) -> bool:

@@ -18,13 +18,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import hcnb
 from hcnb._posterior.points import read_points
 from hcnb._posterior.reading import read_data
 from hcnb._posterior.sampler import PosteriorSampler
-from tests.posterior.models import Wired, points, relu_network
+from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.reference import gauss_newton_diagonal
 
 
@@ -73,6 +73,15 @@ SHAPES = {
     "a dict and labels": lambda i, m, y: ({"attention_mask": m, "input_ids": i, "other": None}, y),
     "a tuple and labels": lambda i, m, y: ((i.numpy(), m), y),
     "three columns": TensorDataset,
+    "three lists": lambda *columns: tuple(column.tolist() for column in columns),
+    "a tuple of lists, and labels": lambda i, m, y: ((i.tolist(), m.tolist()), y),
+    "a loader of a tokenizer's lists": lambda i, m, y: DataLoader(
+        [
+            collections.UserDict(input_ids=a, attention_mask=b, label=c)
+            for a, b, c in rows(i.tolist(), m.tolist(), y.tolist())
+        ],
+        6,
+    ),
     "a loader of tuples": lambda i, m, y: DataLoader(rows(rows(i, m), y), 2, shuffle=True),
     "a loader of dicts": lambda i, m, y: DataLoader(
         [{"input_ids": a, "attention_mask": b, "labels": c} for a, b, c in rows(i, m, y)], 7
@@ -248,6 +257,86 @@ def test_rows_as_long_as_their_batch_are_still_rows():
     assert np.array_equal(
         matrix(net, ((*inputs[:4],), labels[:4])), matrix(net, (inputs[:4], labels[:4]))
     )
+
+
+@pytest.mark.parametrize("count", [17, 18])
+def test_a_short_last_batch_is_read_like_the_first(count):
+    class Loose(nn.Linear):
+        def forward(self, *inputs):
+            return super().forward(sum(inputs))
+
+    class Optional(nn.Linear):
+        def forward(self, x, features=False):
+            return super().forward(x)
+
+    def in_two(items):
+        x, y = default_collate(items)
+        return (x / 2, x / 2), y
+
+    x, y = torch.randn(count, 2), torch.arange(count) % 3
+    for model, collate_fn in (Loose(2, 3), in_two), (Optional(2, 3), lambda items: rows(*items)):
+        loader = DataLoader(TensorDataset(x, y), 16, collate_fn=collate_fn)
+        assert np.array_equal(matrix(model, loader), matrix(model, (x, y)))
+
+
+@pytest.mark.parametrize("as_row", [torch.Tensor.tolist, pd.Series])
+@pytest.mark.parametrize("as_labels", [list, tuple])
+def test_items_that_hold_lists_are_not_transposed(as_row, as_labels):
+    model, x, y = nn.Linear(4, 4), torch.randn(12, 4), (torch.rand(12, 4) > 0.5).long()
+    items = [(as_row(a), as_labels(b.tolist())) for a, b in rows(x, y)]
+    found = hcnb.certify(
+        model, (x, y), DataLoader(items, 4), 0, loss=lambda z, y: y[:, 0] * y[:, 1]
+    )
+    assert found.error == (y[:, 0] * y[:, 1]).double().mean()
+    items = [(as_row(a), int(b)) for a, b in rows(x, y[:, 0])]
+    assert np.array_equal(matrix(model, DataLoader(items, 4)), matrix(model, (x, y[:, 0])))
+
+
+@pytest.mark.parametrize("method", ["screened", "plain", "sampled"])
+def test_float64_reaches_a_model_that_runs_on_it(method):
+    model = Wired(lambda m, t: m.net((t - m.start).float()), net=nn.Linear(1, 1, bias=False))
+    model.register_buffer("start", torch.tensor(1.7e9 + 60, dtype=torch.float64))
+    nn.init.ones_(model.net.weight)
+    data = model.start + torch.arange(-49.5, 50)[:, None].double(), torch.ones(100)
+    found = hcnb.certify(model, data, data, draws=20, method=method)
+    assert found.error == 0.5 < found.bounds.direct
+
+
+def test_whole_numbers_are_features_if_the_model_needs_floats():
+    net, labels, counts = relu_network(3), torch.arange(40) % 3, torch.randint(5, (40, 4))
+    for frame in pd.DataFrame(counts.numpy()).astype({0: "int8"}), pd.DataFrame(counts.numpy() > 2):
+        plain = torch.tensor(frame.to_numpy(np.float32))
+        assert np.array_equal(matrix(net, (frame, labels)), matrix(net, (plain, labels)))
+    with pytest.raises(RuntimeError, match=r"given torch.uint8\[2, 4\]"):
+        matrix(net, (counts.byte(), labels))
+
+
+@pytest.mark.parametrize("method", ["screened", "sampled"])
+def test_a_model_may_squeeze_a_single_point(method):
+    net = convolutional_network(3)
+    data = DataLoader([(torch.randn(4, n % 2 + 1), n % 3) for n in range(30)], 1)
+    plain = Wired(lambda m, x: m.net(x.sum(dim=2)).log_softmax(dim=1), net=net)
+    squeezing = Wired(lambda m, x: m.net(x.sum(dim=2)).squeeze().log_softmax(dim=1), net=net)
+    first, second = (
+        hcnb.certify(m, data, data, 0.1, 20, method=method) for m in (plain, squeezing)
+    )
+    assert first.bounds.direct == second.bounds.direct
+
+
+def test_an_extra_column_is_not_taken_for_the_labels():
+    class Supervised(nn.Linear):
+        def forward(self, x, targets=None):
+            return super().forward(x), None
+
+    x, y = points(9, 3)
+    with pytest.raises(ValueError, match="optional parameter 'targets'"):
+        matrix(Supervised(4, 3), TensorDataset(x, y, 0 * y))
+
+
+def test_two_input_frames_must_share_their_order():
+    frame = pd.DataFrame(torch.randint(9, (9, 4)).numpy())
+    with pytest.raises(ValueError, match="same index in different orders"):
+        matrix(Text(), ((frame, frame[::-1]), np.zeros(9)))
 
 
 def test_an_input_named_labels_is_dropped_only_if_it_is_the_labels():

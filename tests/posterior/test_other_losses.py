@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import ndtr
@@ -122,6 +123,12 @@ def test_a_loss_cannot_hide_a_nan_output():
     inputs[131] = torch.nan
     with pytest.raises(ValueError, match=r"NaN .* point 131"):
         hcnb.certify(nn.Linear(4, 5), (inputs[:9], labels[:9]), (inputs, labels), 0, loss=hamming)
+
+
+def test_a_loss_cannot_hide_a_missing_label():
+    data = torch.randn(200, 4), pd.Series([1.0] * 131 + [None] * 69, dtype="Float64")
+    with pytest.raises(ValueError, match=r"row 131 of labels is NaN or missing"):
+        hcnb.certify(nn.Linear(4, 1), data, data, 0, loss=lambda z, y: (z[:, 0] - y).abs() > 0.5)
 
 
 def test_the_sampled_bound_is_its_formula():
