@@ -131,7 +131,9 @@ def assumption(points: str) -> str:
 def _read_groups(groups: Any, points: int) -> tuple[np.ndarray, pd.Index]:
     kind = type(groups).__name__
     if isinstance(groups, list | tuple | range | pd.MultiIndex):  # a tensor's hash is its id
-        groups = pd.Series([each.tolist() if hasattr(each, "detach") else each for each in groups])
+        groups = pd.Series(
+            [as_array("groups", g).item() if hasattr(g, "detach") else g for g in groups]
+        )
     elif hasattr(groups, "detach") or isinstance(groups, np.ndarray | pd.DataFrame):
         groups = as_array("groups", groups)
         groups = groups[:, 0] if groups.shape[1:] == (1,) else groups

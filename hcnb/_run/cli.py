@@ -98,11 +98,15 @@ def _act(arguments: argparse.Namespace) -> int:
     if arguments.command == "audit":
         print(_audit(arguments))
         return 0
-    from hcnb._run import plan, runner  # Dask and Jupyter take seconds to load
+    from hcnb._run import notebooks, plan, runner  # Dask and Jupyter take seconds to load
 
     flags = {"output_dir": arguments.out, "data_dir": arguments.data}
     overrides = {name: value for name, value in flags.items() if value is not None}
     checked = plan.read_plan(arguments.params, overrides)
+    for name in checked:
+        if isinstance(name, str) and (copy := notebooks.edited_copy(name, Path())):
+            note = f"`{name}` is the shipped notebook; to run {copy}, name it by its path"
+            print(f"hcnb: {note}", file=sys.stderr)
     if arguments.dry_run:
         runner.list_jobs(checked)
         return 0

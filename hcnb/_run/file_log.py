@@ -69,6 +69,8 @@ def load_ipython_extension(_shell: object) -> None:
         path = Path(os.fsdecode(arguments[event == "os.rename"] or ".")).absolute()
         if path.suffix == PARTIAL_SUFFIX or any(map(path.is_relative_to, ignored)):
             return
+        if event == "open" and arguments[1] == "r+" and not path.is_relative_to(output_dir):
+            is_write = False  # np.memmap's default
         if path.parent.name == "__pycache__" and not is_write:
             path = path.parents[1] / f"{path.name.partition('.')[0]}.py"
         if path.parent in records or (

@@ -93,6 +93,13 @@ def make_jobs(plan: Plan) -> list[Job]:
 
 def _jobs_of(notebook: str | UserNotebook, params: Parameters) -> Iterator[Job]:
     source = notebook if isinstance(notebook, UserNotebook) else None
+    if source and source.reads_seed and isinstance(params, OwnParameters) and len(params.seed) > 1:
+        # A last job for all the seeds would give its cells a list, and so other data or code.
+        for seed in params.seed:
+            alone = replace(source, name=f"{source}-seed{seed}")
+            folder = params.output_dir / f"seed{seed}"
+            yield from _jobs_of(alone, replace(params, seed=(seed,), output_dir=folder))
+        return
     parts = _parts(params, source)
     if source is None or source.has_parts:
         yield from parts
@@ -153,7 +160,7 @@ class JobStatus:
 
     def inputs(self, job: Job) -> str:
         if (kind := (job.notebook, job.whole)) not in self._sources:
-            self._sources[kind] = [cell.source for cell in job.cells().cells]
+            self._sources[kind] = [c.source for c in job.cells().cells if c.cell_type == "code"]
         data = [self._data_digest(job)]
         if job.source:  # a library written in C may open a file unseen, but a parameter names it
             texts = [
@@ -221,7 +228,9 @@ def _receipt_file(job: Job) -> Path:
 def _file_digest(file: Path) -> str | None:
     try:
         if file.is_dir():
-            names = sorted(each.name for each in file.iterdir() if each.name[:1] not in "._")
+            names = sorted(
+                each.name for each in file.iterdir() if not each.name.startswith((".", "__"))
+            )
             return _digest(repr(names).encode())
         if not file.is_file():
             return None

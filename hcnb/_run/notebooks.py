@@ -26,7 +26,7 @@ from hcnb.experiments._parameters import (
 from hcnb.experiments._spelling import check_separators, check_thousands, flag, items, number
 
 _MAX_BYTES = 100 * 10**6
-_PLAIN_NAMES = ("checkpoints", "seed", "data_dir", "output_dir")
+_SEED = re.compile(r"""(?<![\w."'])(params\.)?seed\b(?!\s*=[^=]|["'])""")
 _NOT_A_LITERAL = object()
 
 
@@ -62,7 +62,11 @@ def defaults(source: str | Path) -> dict[str, Any]:
         raise ValueError(f"the parameters cell of {source} is not plain Python: {error}") from None
     for name, expression in declared.items():
         with suppress(ValueError, TypeError):
-            found[name] = ast.literal_eval(expression)
+            value = ast.literal_eval(expression)
+            is_float = type(value) is int and re.search(
+                rf"(?m)^{re.escape(name)}\s*:\s*float\b", code
+            )
+            found[name] = float(value) if is_float else value
     return found
 
 
@@ -78,7 +82,10 @@ def part_cells(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
 def _name_in_call(notebook: nbformat.NotebookNode) -> str | None:
     """What it gives to `experiments.parameters`, if it calls that; "own" for an expression."""
     code = "\n".join(map(_code, notebook.cells))
-    call = re.search(r"""\bparameters\(\s*(?:["']([^"']+)["']\s*,|[^)\s].*,\s*globals\()""", code)
+    call = re.search(
+        r"""\bparameters\(\s*(?:notebook\s*=\s*)?(?:["']([^"']+)["']\s*,|[^)\s].*,.*globals\()""",
+        code,
+    )
     return call and (call[1] or "own")
 
 
@@ -91,6 +98,7 @@ class UserNotebook:
     is_list: tuple[tuple[str, bool], ...]  # for each of hcnb's parameters that it declares
     others: str  # the values of its own parameters, as JSON
     has_parts: bool
+    reads_seed: bool  # in the cells of its parts
 
     def __str__(self) -> str:
         return self.name
@@ -107,12 +115,14 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
     notebook, default_of = read_notebook(file), defaults(file)
     called = _name_in_call(notebook)
     schema = OF_NOTEBOOK.get(called or "", OwnParameters)
-    ours = [field.name for field in fields(schema)] if called else _PLAIN_NAMES
+    ours = [field.name for field in fields(schema)] if called else _plain_names(default_of, given)
     values = {name: value for name, value in (default_of | dict(given)).items() if name in ours}
     if schema is not OwnParameters and (missing := [name for name in ours if name not in values]):
         raise ValueError(lacks_parameters(str(called), missing))
     for name in [name for name, value in values.items() if value is _NOT_A_LITERAL]:
-        raise ValueError(f"its parameters cell must give {name} a plain value, such as a number")
+        raise ValueError(
+            f"its parameters cell must give {name} a plain value, unless the parameter file does"
+        )
     if schema is OwnParameters and "data_dir" not in given:  # it starts from the notebook's folder
         default_of.pop("data_dir", None)
     params, name = schema.read(values | {"_name": called or "own"}), file.stem
@@ -131,8 +141,36 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
         for key, default in default_of.items()
         if key in given and key not in ours
     }
-    has_parts = bool(part_cells(notebook))
-    return UserNotebook(file, name, tuple(is_list), json.dumps(others), has_parts), params
+    cells = part_cells(notebook)
+    reads_seed = any(_SEED.search(_code(c)) for c in cells if "parameters" not in _tags(c))
+    found = UserNotebook(file, name, tuple(is_list), json.dumps(others), bool(cells), reads_seed)
+    return found, params
+
+
+def _plain_names(default_of: dict[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """A notebook that does not use hcnb may mean something else by them, as `checkpoints="a/"`."""
+
+    def is_ours(name: str) -> bool:
+        default = default_of.get(name)
+        try:
+            OwnParameters.read({"_name": "own", name: default})
+        except ValueError:
+            return name in given and default in (None, _NOT_A_LITERAL)
+        return True
+
+    for name in "data_dir", "output_dir":
+        if default_of.get(name) is _NOT_A_LITERAL:  # such as a Path, which text must not replace
+            del default_of[name]
+    return [*filter(is_ours, ("checkpoints", "seed")), "data_dir", "output_dir"]
+
+
+def edited_copy(name: str, folder: Path) -> Path | None:
+    """What `hcnb copy` wrote of a shipped notebook in `folder`, if its code has changed since."""
+    copy = folder / "notebooks" / f"{name}.ipynb"
+    with suppress(OSError, ValueError):
+        ours, theirs = ([*filter(None, map(_code, read_notebook(n).cells))] for n in (name, copy))
+        return copy if ours != theirs else None
+    return None
 
 
 def _like(name: str, value: Any, default: Any) -> Any:

@@ -12,7 +12,7 @@ import yaml
 from hcnb import _files
 from hcnb._checks import brief, one_of
 from hcnb._run.notebooks import UserNotebook, defaults, read_user_notebook
-from hcnb.experiments._parameters import OF_NOTEBOOK, Parameters
+from hcnb.experiments._parameters import OF_NOTEBOOK, OWN_DEFAULTS, Parameters
 from hcnb.experiments._spelling import check_names, check_thousands, expand_variables, items
 
 Plan = dict[str | UserNotebook, Parameters]
@@ -134,6 +134,13 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
         if meant_for_it and not default_of[notebook]:
             raise ValueError(f"{notebook} takes no values: tag a cell of it `parameters`")
     known = dict.fromkeys(name for names in default_of.values() for name in names)
+    for name in sorted(
+        {*content, *(name for own in owns.values() for name in own)} & {*OWN_DEFAULTS}
+    ):
+        if name not in (*known, *_FOLDERS) and any(isinstance(s, Path) for s in sources.values()):
+            raise ValueError(
+                f"unknown parameter {name!r}: declare it in the cell tagged `parameters`"
+            )
     check_names("parameter", content, known | dict.fromkeys((*_FOLDERS, "notebooks")))
     plan: Plan = {}
     for notebook, own in owns.items():

@@ -75,9 +75,9 @@ def run(plan: Plan, workers: int | None, scheduler: str | None) -> bool:
 
         for folder in output_dirs:
             rebuild_index(folder)  # notebooks that ran at once may each have missed a figure
-            print(
-                f"Figures are in {folder / 'figures'}, executed notebooks in {folder / 'executed'}"
-            )
+            for name, part in ("Figures", "figures"), ("Executed notebooks", "executed"):
+                if (folder / part).is_dir():
+                    print(f"{name} are in {folder / part}")
     return not driver.failures
 
 

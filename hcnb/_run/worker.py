@@ -153,7 +153,8 @@ def execute(
                 start_timeout=300,
             )
     except papermill.PapermillExecutionError as error:
-        cause = one_line(error.evalue or error.ename)
+        is_sentence = error.evalue and error.ename in ("ValueError", "OSError")
+        cause = one_line(error.evalue if is_sentence else f"{error.ename}: {error.evalue}")
     except DeadKernelError:
         cause = "its kernel was killed, perhaps for lack of memory; a rerun resumes it"
     except RuntimeError as error:

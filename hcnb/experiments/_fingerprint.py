@@ -8,6 +8,7 @@ import hashlib
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distributions
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -145,10 +146,18 @@ def _library(module: str | None) -> str | None:
     name = (module or "").partition(".")[0]
     if name == "__main__" or (package := sys.modules.get(name)) is None:
         return None
-    file = Path(
-        getattr(package, "__file__", None) or next(iter(getattr(package, "__path__", ())), "")
-    )
-    folder = file.parent.parent if file.stem == "__init__" else file.parent
-    if name == "hcnb" or name in sys.stdlib_module_names or any(folder.glob("*.dist-info")):
+    place = getattr(package, "__file__", None) or next(iter(getattr(package, "__path__", ())), "")
+    if name == "hcnb" or _is_installed(name, Path(place)):
         return f"{module} {getattr(package, '__version__', '')}"
     return None
+
+
+def _is_installed(name: str, file: Path) -> bool:
+    """By where it is: a user's helper may be named like a library, or lie beside one."""
+    if name in sys.stdlib_module_names and (not file.name or file.is_relative_to(sys.base_prefix)):
+        return True
+    if {"site-packages", "dist-packages"} & {*file.parts}:
+        return True
+    folder = file.parent.parent if file.stem == "__init__" else file.parent
+    files = (each for found in distributions(path=[str(folder)]) for each in found.files or ())
+    return any(each.parts[0].partition(".")[0] == name for each in files)

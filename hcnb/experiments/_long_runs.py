@@ -4,6 +4,7 @@ import json
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,11 @@ def measure_with(
 
     def compute() -> dict[str, np.ndarray]:
         with isolated():
-            rows = pd.DataFrame(function(run.settings))
+            found = function(run.settings)
+            rows = pd.DataFrame([found] if isinstance(found, dict) else found)
         rows = rows.astype(object).where(rows.notna(), None)
-        return {"json": np.array(json.dumps(rows.to_dict("records"), allow_nan=False))}
+        text = json.dumps(rows.to_dict("records"), allow_nan=False, default=methodcaller("tolist"))
+        return {"json": np.array(text)}
 
     device = _pipeline.pick_device(params.device)
     snapshot = stage(params, "study", (measure_with,), code, run, device.type)

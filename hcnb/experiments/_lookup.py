@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hcnb.experiments import _data, _records
-from hcnb.experiments._own import OwnExperiment
 from hcnb.experiments._parameters import RunParameters
 from hcnb.experiments._records import Measurements, Record
 from hcnb.experiments._settings import PAPER_CHECKPOINTS, Run, Settings
+
+if TYPE_CHECKING:
+    from hcnb.experiments._pipeline import Source
 
 
 def digest_of(data: _data.Images | None, params: RunParameters) -> str:
@@ -29,7 +31,7 @@ def missing_record(run: Run) -> OSError:
 
 def find_or_compute(
     runs: Iterable[Run],
-    data: _data.Images | OwnExperiment | None,
+    data: "Source | None",
     params: RunParameters,
     measure: Callable[[Settings], Any] | None = None,
     code: str = "",

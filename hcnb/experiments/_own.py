@@ -1,6 +1,7 @@
 """A user's own experiment: their arrays, their network and their training function."""
 
 import os
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import nn
 
 from hcnb._checks import as_array, check_same_order, refuse
 from hcnb._files import array_digest, read_arrays
+from hcnb._posterior import runtime
+from hcnb._posterior.model_checks import check_module
+from hcnb._posterior.replica import trainable
 from hcnb.experiments._data import KEYS, Images, check_keys
 from hcnb.experiments._fingerprint import fingerprint
 
@@ -25,7 +31,7 @@ class OwnExperiment:
     training_points: int
     model: Callable[[], Any]
     train: Callable[..., Any]
-    code_digest: str
+    code_digest: str  # of both functions, and of the initial weights
 
     @classmethod
     def checked(cls, data: Any, model: Any, train: Any) -> Self:
@@ -33,7 +39,17 @@ class OwnExperiment:
             raise refuse("model", type(model), "a function or class that builds a new network")
         if not callable(train):
             raise refuse("train", train, "a function of (model, inputs, labels)")
-        return cls(*_read(data), model, train, fingerprint(model, train))
+        arrays, code = _read(data), fingerprint(model, train)
+        with runtime.isolated():
+            first, second = build(model, seed=0), build(model, seed=0)
+        if {*trainable(first).values()} & {*trainable(second).values()}:
+            raise ValueError(
+                "model() gives the same trainable weights twice, so each checkpoint would go on "
+                "from the last: build a new network, or return copy.deepcopy(network)"
+            )
+        # It may load its weights from a file. If they are random despite the seeds, it does not.
+        starts = {_weights_digest(first), _weights_digest(second)}
+        return cls(*arrays, model, train, code + (starts.pop() if len(starts) == 1 else ""))
 
     @cached_property
     def _full_digest(self) -> str:
@@ -43,6 +59,18 @@ class OwnExperiment:
     def digest(self) -> str:
         """Names its records, so that none outlives a change to the data or the code."""
         return array_digest(np.array([self._full_digest, self.code_digest]))
+
+
+def build(model: Callable[[], Any], seed: int) -> nn.Module:
+    for set_seed in torch.manual_seed, np.random.seed, random.seed:
+        set_seed(seed % 2**32)
+    check_module(network := model())
+    return network
+
+
+def _weights_digest(network: nn.Module) -> str:
+    tensors = *network.parameters(), *network.buffers()
+    return runtime.digest(tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
 def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:

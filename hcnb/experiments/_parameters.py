@@ -196,8 +196,8 @@ class TheoryParameters:
 
 
 PLAIN_NAME = re.compile(r"\w[\w .-]{0,59}")  # it becomes part of a file's name
-_OWN_DEFAULTS = {"checkpoints": (), "sigma": 1e-4, "draws": 7000, "delta": 0.05, "seed": 0}
-_OWN_DEFAULTS |= {"recompute": False, "device": "auto", "data_dir": "", "output_dir": ""}
+OWN_DEFAULTS = {"checkpoints": (), "sigma": 1e-4, "draws": 7000, "delta": 0.05, "seed": 0}
+OWN_DEFAULTS |= {"recompute": False, "device": "auto", "data_dir": "", "output_dir": ""}
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class OwnParameters:
     def read(cls, given: Mapping[str, Any]) -> Self:
         if not PLAIN_NAME.fullmatch(name := str(given["_name"])):
             raise refuse("notebook", name, "a name of up to 60 letters, digits, spaces and dashes")
-        values = _of_any_run(given := _OWN_DEFAULTS | dict(given))
+        values = _of_any_run(given := OWN_DEFAULTS | dict(given))
         _check_seeds(values, given)
         sizes = {size: _SIZES[size](size, given[size]) for size in ("sigma", "draws")}
         return cls(**values, **sizes, _name=name)
@@ -272,7 +272,7 @@ def _output_dir(value: object) -> Path:
     return folder
 
 
-_HEADING = "# Parameters"  # starts both the notebook's own cell and the one papermill injects
+_HEADING = "# Parameters\n"  # starts both the notebook's own cell and the one papermill injects
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
@@ -297,7 +297,7 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
         "theory", "mnist", "cifar100", "ablations", or the name of an experiment of your own. That
         has the MNIST notebook's parameters but `dataset` and `epochs`, and may leave any out.
     namespace : mapping
-        The notebook's `globals()`.
+        The notebook's `globals()`. Any global with a parameter's name is that parameter.
 
     Returns
     -------
@@ -321,9 +321,6 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
         last, before = cells[max(cells)], cells.get(max(cells) - 1, [])
         if not {*before} <= {*last}:
             check_names("parameter", last, dict.fromkeys(before + known))
-        declared = re.findall(r"(?m)^(\w+)\s*[:=]", namespace["In"][max(cells) - 1])
-        declared += [name for cell in cells.values() for name in cell]
-        namespace = {name: namespace[name] for name in declared if name in namespace}
     if schema is not OwnParameters and (missing := [n for n in known if n not in namespace]):
         raise ValueError(lacks_parameters(notebook, missing))
     return schema.read({**namespace, "_name": notebook})

@@ -1,6 +1,5 @@
 """Trained network -> posterior -> loss matrix -> record. Each stage is cached by `stage`."""
 
-import random
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,14 +17,13 @@ from hcnb._posterior import noise, runtime
 from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.hessian import diagonal_hessian
 from hcnb._posterior.losses import resumable_loss_matrix
-from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.points import Predictions, read_points
 from hcnb._posterior.posterior import posterior_from_hessian
 from hcnb._posterior.replica import Replica, placement, trainable
 from hcnb.experiments import _mlp, _muscle
 from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
-from hcnb.experiments._own import OwnExperiment
+from hcnb.experiments._own import OwnExperiment, build
 from hcnb.experiments._parameters import RunParameters, check_checkpoint
 from hcnb.experiments._records import Pool, Record
 from hcnb.experiments._settings import (
@@ -136,21 +134,16 @@ def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters
     train, labelled = labelled_points(own.full, own.training_points, labels, seed)
     device = pick_device(params.device)
 
-    def build() -> nn.Module:
-        for set_seed in torch.manual_seed, np.random.seed, random.seed:
-            set_seed(seed % 2**32)
-        check_module(model := own.model())
-        return model.to(device)
-
     def restored(saved: Arrays) -> nn.Module:
-        model = build()
+        model = build(own.model, seed).to(device)
         model.load_state_dict({k[1:]: torch.from_numpy(v) for k, v in saved.items() if k[0] == "."})
         for name, weight in model.named_parameters():
             weight.requires_grad_(name in saved["trainable"].tolist())
         return model.eval()
 
     def compute() -> Arrays:
-        returned = own.train(model := build(), *(part.to(device, copy=True) for part in train))
+        model = build(own.model, seed).to(device)
+        returned = own.train(model, *(part.to(device, copy=True) for part in train))
         model = (returned if isinstance(returned, nn.Module) else model).eval()
         saved = {f".{name}": as_array(name, value) for name, value in model.state_dict().items()}
         saved["trainable"] = np.array([*trainable(model)], str)
@@ -167,12 +160,7 @@ def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters
 
     inputs = own.code_digest, runtime.digest(train), seed, device.type
     with runtime.isolated():
-        if {*trainable(build()).values()} & {*trainable(build()).values()}:
-            raise ValueError(
-                "model() gives the same trainable weights twice, so each checkpoint would go on "
-                "from the last: build a new network, or return copy.deepcopy(network)"
-            )
-        model = restored(stage(params, "network", (_train_own,), *inputs).load_or(compute))
+        model = restored(stage(params, "network", (_train_own, build), *inputs).load_or(compute))
     return Trained(model, train, labelled, _code=own.code_digest)
 
 

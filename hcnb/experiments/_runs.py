@@ -17,7 +17,6 @@ from hcnb._labels.strata import Stratum, max_errors
 from hcnb.experiments import _data, _records
 from hcnb.experiments._fingerprint import fingerprint
 from hcnb.experiments._lookup import digest_of, find, find_or_compute
-from hcnb.experiments._own import OwnExperiment
 from hcnb.experiments._parameters import (
     PLAIN_NAME,
     AblationParameters,
@@ -91,6 +90,8 @@ def sweep(
         return _checkpoints(find_or_compute(runs, data, params), params, save=not control)
     if control or any(part is None for part in (data, model, train)):
         raise ValueError("a sweep of your own takes all of data, model and train, and no control")
+    from hcnb.experiments._own import OwnExperiment  # torch, which our records do not need
+
     own = OwnExperiment.checked(data, model, train)
     checkpoints = params.checkpoints or (own.training_points,)
     check_checkpoint(max(checkpoints), own.training_points)
@@ -167,20 +168,25 @@ def study(
     [0, 0, 0, 1, 1, 1, 2, 2, 2]
     """
     code = fingerprint(measure)  # once, since a run may change what it refers to
-    if name in STUDIES:
+    is_ours = (
+        measure is None or recorded or (name == "unseen" and isinstance(params, AblationParameters))
+    )
+    if is_ours and name in STUDIES:
         design = params.designs.get(name) if isinstance(params, AblationParameters) else None
         if recorded or design is None:
             found = find(STUDIES[name].runs("mnist", _data.official_digest("mnist")), params)
         else:
             data = _data.on_disk(params.dataset, params.data_dir)
             runs = design.runs(params.dataset, digest_of(data, params))
-            found = find_or_compute(runs, data, params, measure if name == "unseen" else None, code)
-    elif measure is None or recorded:
+            found = find_or_compute(runs, data, params, measure, code)
+    elif is_ours:
         one_of("name", name, (*STUDIES, "pretrained-labels"))
         found = find(_pretrained_runs(name, study=name), params)
     else:
-        if not (PLAIN_NAME.fullmatch(name) and params.checkpoints and params.seed):
-            raise refuse("name", name, "a plain name, of a study with checkpoints and a seed")
+        if not PLAIN_NAME.fullmatch(name):
+            raise refuse("name", name, "up to 60 letters, digits, spaces and dashes")
+        if not (params.checkpoints and params.seed):
+            raise ValueError("a study of your own needs the parameters `checkpoints` and `seed`")
         sizes = params.checkpoints, params.seed
         grid = own_runs(_own_name(params), code, *sizes, study=name)
         found = find_or_compute(grid, None, params, measure, code)

@@ -127,6 +127,35 @@ def test_a_digest_is_the_same_in_another_process_and_follows_the_users_modules(
     assert len(digests) == 2
 
 
+def test_a_helper_is_not_a_library_for_its_name_or_its_neighbours(tmp_path, monkeypatch):
+    (info := tmp_path / "installed-1.dist-info").mkdir()
+    (info / "RECORD").write_text("installed.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, expected in ("tabnanny", 2), ("beside", 2), ("installed", 1):
+        (tmp_path / f"{name}.py").write_text("RATE = 1")
+        importlib.invalidate_caches()
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        before = fingerprint(module := importlib.import_module(name))
+        module.RATE = 2
+        assert len({before, fingerprint(module)}) == expected
+        del sys.modules[name]
+
+
+def test_weights_that_the_model_loads_from_a_file_are_noticed(params, tmp_path):
+    def model(file=str(tmp_path / "start.npy")):
+        network = nn.Linear(3, 3, bias=False)
+        network.weight.data = torch.from_numpy(np.load(file)).float()
+        return network
+
+    errors = set()
+    for sign in 1, -1:
+        np.save(tmp_path / "start.npy", sign * np.eye(3))
+        errors.add(
+            experiments.sweep(params, data=SPLITS, model=model, train=lambda *_: None).error[0]
+        )
+    assert len(errors) == 2
+
+
 def test_the_data_may_come_in_any_form_and_a_change_is_noticed(params, tmp_path):
     np.savez(file := tmp_path / "my data.npz", **SPLITS | {"y_test": 1.0 * Y[80:, None]})
     pairs = (pd.DataFrame(X[:80]), pd.Series(Y[:80])), (torch.tensor(X[80:]), Y[80:].tolist())
@@ -181,10 +210,11 @@ def test_papermill_cannot_pass_a_misspelt_name():
     assert experiments.parameters("mine", {"In": [*history[:2], "rate", history[2]]}).draws == 7000
 
 
-def test_only_declared_names_are_parameters():
-    names = {"In": ["", "draws = 5", "# Parameters\nseed = 1"], "draws": 5, "seed": 1, "sigma": 0.3}
+def test_any_global_with_a_parameters_name_is_that_parameter():
+    history = ["", "draws, seed = 5, 1", "# Parameters of the network\nwidth = 3", "sigma = 0.3"]
+    names = {"In": history, "draws": 5, "seed": 1, "sigma": 0.3, "width": 3}
     found = experiments.parameters("mine", names)
-    assert (found.draws, found.seed, found.sigma) == (5, (1,), 1e-4)
+    assert (found.draws, found.seed, found.sigma) == (5, (1,), 0.3)
     with pytest.raises(ValueError, match="'mnist' names a shipped notebook"):
         experiments.parameters("mnist", names)
 
@@ -210,12 +240,13 @@ def test_chunks_resume_are_shared_and_follow_the_function(params, monkeypatch):
     assert experiments.map_chunks(lambda rows: 3 * rows, np.arange(95), params, 10)[-1] == 282
 
 
-def test_a_study_of_ones_own_is_recorded_until_its_loop_changes(params):
+@pytest.mark.parametrize("name", ["mine", "epochs", "unseen"])
+def test_a_study_of_ones_own_is_recorded_until_its_loop_changes(name, params):
     def study(factor):
         return experiments.study(
-            "mine",
+            name,
             params,
-            measure=lambda run: [{"x": np.float32(factor * run.labels)}, {"y": True}],
+            measure=lambda run: [{"x": np.float32(factor * run.labels)}, {"y": torch.tensor(True)}],
         )
 
     first, again, changed = study(1), study(1), study(2)

@@ -60,7 +60,7 @@ def test_values_take_the_types_of_their_defaults(jobs):
     "text, message",
     [
         ("rat: 1", "did you mean 'rate'"),
-        ("sigma: 1", "unknown parameter 'sigma'"),
+        ("sigma: 1", "unknown parameter 'sigma': declare it"),
         ("rate: fast", "rate='fast' .* a number"),
         ("steps: 1.5", "a whole number"),
         ("steps: 1,000", "separates thousands"),
@@ -74,9 +74,43 @@ def test_they_are_checked_before_any_job(text, message, jobs):
         jobs(f"notebooks:\n  my own.ipynb:\n    {text}")
 
 
+@pytest.mark.parametrize("line", ["torch.manual_seed(seed)", "split(params.seed[0])"])
+def test_cells_that_read_the_seed_never_get_a_list_of_them(line, jobs):
+    calls = 'params = experiments.parameters("mine", globals())', "experiments.sweep(params)"
+    write(Path("a b/my own.ipynb"), DECLARED, calls[0], line, calls[1])
+    found = jobs("notebooks: my own.ipynb\ncheckpoints: 3 4\nseed: [1, 2]")
+    assert [job.values["seed"] for job in found] == [1, 1, 2, 2, 1, 2]
+    assert [job.parameters.output_dir.name for job in found[4:]] == ["seed1", "seed2"]
+    assert [found[4].needs(part) for part in found[:4]] == [True, True, False, False]
+
+
+def test_a_plain_notebook_may_mean_something_else_by_our_names(jobs):
+    declared = "seed = None\ncheckpoints = 'a/'\noutput_dir = Path('o')\ndecay: float = 0"
+    write(Path("a b/plain.ipynb"), declared)
+    (job,) = jobs("notebooks: plain.ipynb\ncheckpoints: b/\ndecay: 1e-4")
+    assert job.values == {"checkpoints": "b/", "decay": 1e-4}
+    assert [job.values for job in jobs("notebooks: plain.ipynb\nseed: 1 2")] == [
+        {"seed": 1},
+        {"seed": 2},
+    ]
+
+
+def test_an_edited_copy_that_is_not_run_is_named(jobs, capsys):
+    Path("p.yaml").write_text("notebooks: theory")
+    assert cli.main(["copy", "."]) == cli.main(["run", "p.yaml", "--dry-run"]) == 0
+    assert not capsys.readouterr().err
+    write(Path("notebooks/theory.ipynb"), "edited")
+    assert cli.main(["run", "p.yaml", "--dry-run"]) == 0
+    assert "to run notebooks/theory.ipynb, name it" in capsys.readouterr().err
+
+
 def test_a_bad_notebook_is_named(jobs):
     Path("a b/text.ipynb").write_text("print(1)")
-    write(Path("a b/computed.ipynb"), "seed = int('1')")
+    write(
+        Path("a b/computed.ipynb"),
+        "seed = int('1')",
+        'parameters(notebook="a", namespace=globals())',
+    )
     write(Path("my own.ipynb"), "")
     for name, message in {
         "none.ipynb": "is not at",
@@ -102,11 +136,11 @@ def test_notebooks_of_one_name_and_copies_of_ours_get_folders_of_their_own(jobs)
 
 
 def test_a_plain_notebook_reruns_only_when_something_changed(jobs, capsys):
-    body = "import helper, pathlib\n"
+    body = "import helper, numpy, pathlib\nnumpy.memmap('mapped')\n"
     body += "print(seed, helper.X, *(f.read_text() for f in pathlib.Path('.data').iterdir()))"
     Path("a b/.data").mkdir()
     write(Path("a b/plain one.ipynb"), "seed = 0\nfile = 'big.h5'", body)
-    inputs = {"helper.py": "X = 1", ".data/a.txt": "first", "big.h5": "1"}
+    inputs = {"helper.py": "X = 1", ".data/a.txt": "first", "big.h5": "1", "mapped": "1"}
     for name, text in inputs.items():
         Path("a b", name).write_text(text)
     found = jobs("notebooks: plain one.ipynb\nseed: [3, 4]\nfile: big.h5")
@@ -122,10 +156,16 @@ def test_a_plain_notebook_reruns_only_when_something_changed(jobs, capsys):
         Path("a b", name).write_text(f"{text}0")
         assert to_run() == 2
         Path("a b", name).write_text(text)
-    Path("a b/.data/b.txt").touch()
+    Path("a b/.data/_b.txt").touch()
     assert to_run() == 2
-    Path("a b/.data/b.txt").rename("a b/unrelated.txt")
+    Path("a b/.data/_b.txt").rename("a b/unrelated.txt")
+    notebook = nbformat.read(file := "a b/plain one.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_markdown_cell("prose"))
+    nbformat.write(notebook, file)
     assert to_run() == 0
+    notebook.cells[1] = nbformat.v4.new_raw_cell(body)
+    nbformat.write(notebook, file)
+    assert to_run() == 2
     write(Path("a b/plain one.ipynb"), "seed = 0\nfile = 'big.h5'", f"{body}\n1")
     assert to_run() == 2
 
