@@ -13,7 +13,7 @@ MUTATIONS = {
     "epsilon / 10": ("check-epsilon", bounds, "gram_error", lambda f, *given: f(*given) / 10),
     "epsilon = 0": ("check-trials", bounds, "gram_error", lambda *_: 0.0),
     "no union over pairs": ("check-union", bounds, "gram_error", lambda f, _, *rest: f(1, *rest)),
-    "xi / 100": ("check-xi", bounds, "gram_error", lambda f, n, j, d, xi: f(n, j, d, xi / 100)),
+    "xi / 2": ("check-xi", bounds, "gram_error", lambda f, n, j, d, xi: f(n, j, d, xi / 2)),
     "direct at 5 delta": (
         "check-direct",
         bounds,
