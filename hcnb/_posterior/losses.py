@@ -144,12 +144,6 @@ def warn_of_weights_without_effect(sampler: PosteriorSampler) -> list[str]:
     return names
 
 
-def complete(
-    sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snapshot
-) -> LossMatrix:
-    return _matrix(_extend(sampler, state, draws, snapshot), draws)
-
-
 def _matrix(state: Arrays, draws: int) -> LossMatrix:
     columns, misses = state["columns"][:draws], state["misses"][:draws]
     return LossMatrix._from_columns(
@@ -162,7 +156,7 @@ def screen(sampler: PosteriorSampler, method: str) -> Arrays:
     points = len(sampler.points)
     band, wrong, plan = np.arange(points), np.zeros(points, bool), {}
     if method == "screened":
-        margins = sampler.centre_margins()
+        margins = sampler.points.margins(sampler.centre)
         band, wrong = (
             find_band(sampler, margins) if points > SPOT_CHECK_SIZE else band,
             margins <= 0,
@@ -178,7 +172,9 @@ def screen(sampler: PosteriorSampler, method: str) -> Arrays:
     }
 
 
-def _extend(sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snapshot) -> Arrays:
+def complete(
+    sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snapshot
+) -> LossMatrix:
     done = len(state["misses"])
     columns = np.pad(state["columns"], ((0, draws - done), (0, 0)))
     misses = np.pad(state["misses"], (0, draws - done))
@@ -189,7 +185,7 @@ def _extend(sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snap
         if snapshot.is_due() or draw + 1 == draws:
             state = state | {"columns": columns[: draw + 1], "misses": misses[: draw + 1]}
             snapshot.save(state)
-    return state
+    return _matrix(state, draws)
 
 
 def _columns(

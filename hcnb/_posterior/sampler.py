@@ -80,9 +80,6 @@ class PosteriorSampler:
         self._pool.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads)
 
-    def centre_margins(self) -> np.ndarray:
-        return self.points.margins(self.centre)
-
     def centre_losses(self) -> np.ndarray:
         """Each thread takes a share of the points, which is faster than sharing each product."""
 
