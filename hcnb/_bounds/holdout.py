@@ -128,12 +128,15 @@ def assumption(points: str) -> str:
     )
 
 
+def _group_name(name: Any) -> Any:
+    """A tensor's hash is its id, so it is unwrapped; a date would become a number."""
+    return name.tolist() if hasattr(name, "tolist") and type(name) is not np.datetime64 else name
+
+
 def _read_groups(groups: Any, points: int) -> tuple[np.ndarray, pd.Index]:
     kind = type(groups).__name__
-    if isinstance(groups, list | tuple | range | pd.MultiIndex):  # a tensor's hash is its id
-        groups = pd.Series(
-            [as_array("groups", g).item() if hasattr(g, "detach") else g for g in groups]
-        )
+    if isinstance(groups, list | tuple | range | pd.MultiIndex):
+        groups = pd.Series([*map(_group_name, groups)])
     elif hasattr(groups, "detach") or isinstance(groups, np.ndarray | pd.DataFrame):
         groups = as_array("groups", groups)
         groups = groups[:, 0] if groups.shape[1:] == (1,) else groups

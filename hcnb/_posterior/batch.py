@@ -17,7 +17,7 @@ _ALLOWED = (
     "data must be an (inputs, labels) pair, a dict of inputs with the key 'labels', "
     "or a Dataset or DataLoader of those"
 )
-_LABEL_KEYS = ("labels", "label")
+LABEL_KEYS = ("labels", "label")
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +149,7 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
 
 def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
-        keys = [key for key in _LABEL_KEYS if key in batch]
+        keys = [key for key in LABEL_KEYS if key in batch]
         if len(keys) != 1:
             raise ValueError(
                 f"data gives a dict with the keys {brief(str([*batch]))}: exactly one must be "
@@ -172,14 +172,14 @@ def _without_labels(inputs: Any, labels: Any) -> Any:
     """An entry of that name which holds something else is an input like any other."""
     if not isinstance(inputs, Mapping):
         return inputs
-    named = {key: as_array(key, inputs[key]) for key in _LABEL_KEYS if inputs.get(key) is not None}
+    named = {key: as_array(key, inputs[key]) for key in LABEL_KEYS if inputs.get(key) is not None}
     same = [key for key in named if np.array_equal(named[key], as_array("labels", labels))]
     return {key: value for key, value in inputs.items() if key not in same}
 
 
 def _is_part(node: Any, parent: Any) -> bool:
-    """Whether it can be one of several arrays. A list of lists is a single one."""
-    is_list = isinstance(node, list) and isinstance(parent, tuple)
+    """Whether it can be one of several arrays. Lists in a list, or in a square, are rows."""
+    is_list = isinstance(node, list) and isinstance(parent, tuple) and len(node) != len(parent)
     return is_list or len(getattr(node, "shape", ())) > 0
 
 

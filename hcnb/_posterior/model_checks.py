@@ -2,7 +2,6 @@
 
 import gc
 import warnings
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +24,8 @@ from hcnb._posterior.replica import (
 )
 
 # Not uint8: that is usually pixels which someone forgot to scale.
-_WHOLE_NUMBERS = {torch.bool, torch.int8, torch.int16, torch.int32, torch.int64}
+_WHOLE_NUMBERS = frozenset({torch.bool, torch.int8, torch.int16, torch.int32, torch.int64})
+_FLOATS = WIDENED | {torch.float64}
 _LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
@@ -43,24 +43,30 @@ def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
     if any(weight.is_mps for weight in replica.template.parameters()):
         warnings.warn("the model is on an MPS device, so its copies run on the CPU", stacklevel=4)
     _check_labels_stay_out(replica.template, probe)
-    present, types, failures = {tensor.dtype for tensor in probe.tensors}, frozenset[Any](), []
-    for more in WIDENED, {torch.float64}, _WHOLE_NUMBERS:
-        types |= more
-        if more is WIDENED or more & present:
-            inputs = probe.map(partial(replica.as_input, cast=types))
-            try:
-                _check_copies(replica.template, inputs)
-                return types
-            except Exception as error:  # layers refuse a type with errors of several kinds
-                shapes = tree_map(lambda x: f"{x.dtype}{[*x.shape]}", inputs.tree)
-                error.add_note(
-                    f"A {replica.dtype} copy of the model was given {brief(str(shapes))}. "
-                    "A dict goes in as keywords, and a tuple by position."
-                )
-                failures.append(error)
-    # One of our own refusals shows that the model ran.
-    refusals = [error for error in failures if str(error).startswith("model ")]
-    raise refusals[0] if refusals else failures[torch.float64 in present]
+    # One tracer follows every attempt, because one that fails may already have filled a cache.
+    tracer, attempts = _Tracer(), [WIDENED]
+    if any(tensor.dtype == torch.float64 for tensor in probe.tensors):
+        attempts.append(_FLOATS)
+    if len(probe.tensors) == 1:  # one of several may be a mask, which a float would add to
+        attempts += [_WHOLE_NUMBERS] * (probe.tensors[0].dtype in _WHOLE_NUMBERS)
+    for types in attempts:
+        try:
+            _check_copies(replica.template, replica.as_inputs(probe, types), tracer)
+            return types
+        except Exception as error:  # layers refuse a type with errors of several kinds
+            if str(error).startswith("model "):  # one of our own refusals, so the model ran
+                raise
+    inputs = replica.as_inputs(probe, _FLOATS)
+    try:  # again, since a traceback that was kept would have kept its copy alive
+        _check_copies(replica.template, inputs, tracer)
+    except Exception as error:
+        shapes = tree_map(lambda tensor: f"{tensor.dtype}{[*tensor.shape]}", inputs.tree)
+        error.add_note(
+            f"A {replica.dtype} copy of the model was given {brief(str(shapes))}. "
+            "A dict goes in as keywords, a tuple by position, and a list of numbers as one input."
+        )
+        raise
+    return _FLOATS
 
 
 def _check_labels_stay_out(model: nn.Module, probe: Batch) -> None:
@@ -70,14 +76,14 @@ def _check_labels_stay_out(model: nn.Module, probe: Batch) -> None:
         if each.name in _LABEL_NAMES and each.default is not each.empty:
             raise ValueError(
                 f"data would fill the model's optional parameter {each.name!r}, and only its last "
-                "part is read as the labels: pass (inputs, labels), or name the inputs in a dict"
+                "part is read as the labels: if that is meant, name the inputs in a dict"
             )
 
 
 @torch.no_grad()
-def _check_copies(model: nn.Module, probe: Batch) -> None:
+def _check_copies(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
     """Its copies must run on their own weights, and keep what they derive to themselves."""
-    tracer = _trace_a_copy(model, probe)
+    _trace_a_copy(model, probe, tracer)
     if tracer.derived:
         gc.collect()  # a copy with a reference cycle is still there
     for name in tracer.derived.values():
@@ -132,8 +138,8 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, rtol=1e-5, atol=tolerance, equal_nan=True)
 
 
-def _trace_a_copy(model: nn.Module, probe: Batch) -> "_Tracer":
-    tracer, memo, inputs = _Tracer(), dict[int, Any](), probe.clone()
+def _trace_a_copy(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
+    memo, inputs = dict[int, Any](), probe.clone()
     for name, tensor in *model.named_parameters(), *model.named_buffers():
         tracer.forbid(
             tensor,
@@ -148,7 +154,6 @@ def _trace_a_copy(model: nn.Module, probe: Batch) -> "_Tracer":
             "would not reach it: clear it, or compute it in forward()",
         )
     tracer.run(twin, inputs)
-    return tracer
 
 
 def _storages(values: Any) -> list[torch.UntypedStorage]:

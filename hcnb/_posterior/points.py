@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from hcnb._posterior.batch import Batch, outputs, positional_parameters
 from hcnb._posterior.memory import DEFAULT_BUDGET, MIN_BATCH, MemoryBudget, bytes_per_point
 from hcnb._posterior.model_checks import accepted_cast, check_points_are_independent
 from hcnb._posterior.reading import Data, Segment, read_data
-from hcnb._posterior.replica import WIDENED, Replica
+from hcnb._posterior.replica import Replica
 from hcnb._posterior.targets import ZERO_ONE, Loss
 
 Forward = Callable[[Batch], Tensor]
@@ -70,10 +70,7 @@ class Points:
                 index = rows[start : min(end, start + size)] - self._starts[owners[first]]
                 part = torch.from_numpy(index)
                 taken = labels.index_select(0, part.to(labels.device))
-                yield self.as_inputs(model, inputs.take(part)), _as_labels(model, taken)
-
-    def as_inputs(self, model: Replica, inputs: Batch) -> Batch:
-        return inputs.map(partial(model.as_input, cast=self.cast))
+                yield model.as_inputs(inputs.take(part), self.cast), taken.to(model.device)
 
     def margins(self, model: Replica, rows: np.ndarray | None = None) -> np.ndarray:
         return _without_nan(self._each(model, rows, _margin, model.dtype)[0], rows)
@@ -130,12 +127,6 @@ class Predictions(NamedTuple):
     confidence: np.ndarray  # the log-odds of the predicted class, which read no label
 
 
-def _as_labels(model: Replica, labels: Tensor) -> Tensor:
-    """In the model's precision, which some losses insist on, unless that would round them."""
-    labels, narrowed = labels.to(model.device), model.as_input(labels, {*WIDENED, torch.float64})
-    return narrowed if narrowed.dtype == labels.dtype or narrowed.eq(labels).all() else labels
-
-
 def _without_nan(values: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
     if (failed := np.isnan(values)).any():
         raise not_a_number(f"point {failed.argmax() if rows is None else rows[failed.argmax()]}")
@@ -162,7 +153,7 @@ def read_points(
     two, replica = largest.take([0, len(largest) // 2]), Replica(model)
     # First, because a copy that shares the model's layers must be stopped before it changes them.
     cast = accepted_cast(replica, two)
-    point_bytes = bytes_per_point(replica.model, two.map(partial(replica.as_input, cast=cast)))
+    point_bytes = bytes_per_point(replica.model, replica.as_inputs(two, cast))
     within = _BATCH_ENTRIES // max(1, largest.point_entries), budget.batches // point_bytes
     points = Points(segments, budget, point_bytes, max(1, min(_MAX_BATCH, *within)), cast)
 
@@ -170,7 +161,7 @@ def read_points(
     first = check_points_are_independent(replica, probe)
     for place in spread_rows(len(segments), _PROBE_SEGMENTS) if len(segments) > 1 else ():
         inputs = segments[place].inputs  # the rows of one segment may all be as long
-        some = points.as_inputs(replica, inputs.take(spread_rows(len(inputs), MIN_BATCH)))
+        some = replica.as_inputs(inputs.take(spread_rows(len(inputs), MIN_BATCH)), cast)
         check_points_are_independent(replica, some)
     points = replace(points, loss=loss or ZERO_ONE, classes=max(2, first[0].numel()))
     labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.function)

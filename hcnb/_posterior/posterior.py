@@ -17,7 +17,14 @@ from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.noise import LANES, Stream
 from hcnb._posterior.points import Points, read_points
 from hcnb._posterior.reading import Data
-from hcnb._posterior.replica import Replica, copy_model, placement, train_mode_copy, trainable
+from hcnb._posterior.replica import (
+    WIDENED,
+    Replica,
+    copy_model,
+    placement,
+    train_mode_copy,
+    trainable,
+)
 from hcnb._posterior.runtime import isolated
 
 _STEPS_PER_STD = 32  # rounding to so fine a grid changes a variance by under 1 in 10,000
@@ -76,7 +83,7 @@ class Posterior:
 
 def _upcast(dtype: torch.dtype, _model: nn.Module, *arguments: object) -> tuple:
     """So that a draw which needs more precision still takes the model's own inputs."""
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, arguments)
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype in WIDENED else x, arguments)
 
 
 def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterior:

@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves
 
 from hcnb._checks import as_array, brief, index_of
-from hcnb._posterior.batch import Batch, split_batch
+from hcnb._posterior.batch import LABEL_KEYS, Batch, split_batch
 from hcnb._progress import progress
 
 Data = tuple[Any, ...] | list[Any] | Mapping[str, Any] | torch_data.Dataset | torch_data.DataLoader
@@ -181,7 +181,7 @@ def _with_arrays(item: Any) -> Any:
 
     def convert(node: Any, may_be_several: bool = False) -> Any:
         if isinstance(node, Mapping):
-            return {key: convert(value) for key, value in node.items()}
+            return {key: convert(value, key not in LABEL_KEYS) for key, value in node.items()}
         if may_be_several and isinstance(node, tuple | list):
             is_numbers = all(isinstance(leaf, Real) for leaf in tree_leaves(node))
             if isinstance(node, tuple) or not is_numbers:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from hcnb._posterior.batch import Batch
 from hcnb._posterior.noise import Stream, lane_states, perturb
 
 WIDENED = frozenset({torch.float16, torch.bfloat16, torch.float32})  # their casts lose nothing
@@ -91,8 +92,10 @@ def _uncopyable(model: nn.Module) -> dict[int, Any]:
 def cast(twin: nn.Module, dtype: torch.dtype) -> nn.Module:
     if any(weight.is_mps for weight in twin.parameters()):
         twin.cpu()
+    if dtype == torch.float64:
+        return twin.double()
     # Never narrowed: a float64 buffer may hold what float32 cannot, such as a mean of Unix times.
-    return twin._apply(lambda tensor: tensor.to(dtype) if tensor.dtype in WIDENED else tensor)
+    return twin._apply(lambda tensor: tensor.float() if tensor.dtype in WIDENED else tensor)
 
 
 def train_mode_copy(
@@ -140,9 +143,9 @@ class Replica:
     def __call__(self, /, *inputs: object, **named: object) -> object:
         return self.model()(*inputs, **named)
 
-    def as_input(self, tensor: Tensor, cast: Collection[torch.dtype]) -> Tensor:
-        """On its device, and in its precision if the tensor's type is one of `cast`."""
-        return tensor.to(self.device, self.dtype if tensor.dtype in cast else None)
+    def as_inputs(self, inputs: Batch, cast: Collection[torch.dtype]) -> Batch:
+        """On its device, and in its precision where a tensor's type is one of `cast`."""
+        return inputs.map(lambda x: x.to(self.device, self.dtype if x.dtype in cast else None))
 
     def model(self) -> nn.Module:
         """A copy in eval mode, for one forward pass."""

@@ -135,7 +135,8 @@ class PosteriorSampler:
                         replica.draw(self._mean, self._std, self.seed, Stream.DRAW, current := draw)
                     own = slice(own.stop, own.stop + len([*run]))
                     found.append(outputs(replica, inputs.map(itemgetter(own))).clone())
-                return torch.cat(found)
+                shape = max(found, key=len).shape[1:]  # a lone point may have been squeezed
+                return torch.cat([each.reshape(len(each), *shape) for each in found])
 
             together = np.concatenate(rows[draws.start : draws.stop])
             return np.split(self.points.losses(replica, together, forward), np.cumsum(sizes)[:-1])

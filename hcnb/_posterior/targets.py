@@ -40,6 +40,9 @@ class Loss:
         assert self.function is not None
         if (count := len(outputs)) == 1:  # a loss that squeezes would drop a single point's axis
             return self.of(torch.cat([outputs] * 2), torch.cat([labels] * 2))[:1]
+        if labels.is_floating_point() and outputs.is_floating_point():
+            alike = labels.to(outputs.dtype)  # some losses insist on it, but it must round none
+            labels = alike if alike.eq(labels).all() else labels
         try:
             values = as_array("loss", self.function(outputs, labels))
         except Exception as error:

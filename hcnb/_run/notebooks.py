@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -26,7 +26,9 @@ from hcnb.experiments._parameters import (
 from hcnb.experiments._spelling import check_separators, check_thousands, flag, items, number
 
 _MAX_BYTES = 100 * 10**6
-_SEED = re.compile(r"""(?<![\w."'])(params\.)?seed\b(?!\s*=[^=]|["'])""")
+FOLDERS = ("data_dir", "output_dir")
+_PLAIN_NAMES = ("checkpoints", "seed", *FOLDERS)
+_SEED = re.compile(r"""(?<![\w."'])seed\b(?!\s*=[^=]|["'])|\.seed\[|params\.seed""")
 _NOT_A_LITERAL = object()
 
 
@@ -115,8 +117,13 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
     notebook, default_of = read_notebook(file), defaults(file)
     called = _name_in_call(notebook)
     schema = OF_NOTEBOOK.get(called or "", OwnParameters)
-    ours = [field.name for field in fields(schema)] if called else _plain_names(default_of, given)
+    ours: Sequence[str] = [field.name for field in fields(schema)] if called else _PLAIN_NAMES
     values = {name: value for name, value in (default_of | dict(given)).items() if name in ours}
+    if not called:  # a folder that is given must be one, since outputs go there
+        values = {
+            k: v for k, v in values.items() if _is_ours(k, v) or (k in FOLDERS and k in given)
+        }
+        ours = [*values]
     if schema is not OwnParameters and (missing := [name for name in ours if name not in values]):
         raise ValueError(lacks_parameters(str(called), missing))
     for name in [name for name, value in values.items() if value is _NOT_A_LITERAL]:
@@ -142,26 +149,17 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
         if key in given and key not in ours
     }
     cells = part_cells(notebook)
-    reads_seed = any(_SEED.search(_code(c)) for c in cells if "parameters" not in _tags(c))
+    code = "\n".join(_code(cell) for cell in cells if "parameters" not in _tags(cell))
+    reads_seed = bool(_SEED.search(re.sub(r"\s#\s.*", "", code)))
     found = UserNotebook(file, name, tuple(is_list), json.dumps(others), bool(cells), reads_seed)
     return found, params
 
 
-def _plain_names(default_of: dict[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """A notebook that does not use hcnb may mean something else by them, as `checkpoints="a/"`."""
-
-    def is_ours(name: str) -> bool:
-        default = default_of.get(name)
-        try:
-            OwnParameters.read({"_name": "own", name: default})
-        except ValueError:
-            return name in given and default in (None, _NOT_A_LITERAL)
-        return True
-
-    for name in "data_dir", "output_dir":
-        if default_of.get(name) is _NOT_A_LITERAL:  # such as a Path, which text must not replace
-            del default_of[name]
-    return [*filter(is_ours, ("checkpoints", "seed")), "data_dir", "output_dir"]
+def _is_ours(name: str, value: Any) -> bool:
+    """A notebook that does not use hcnb may mean something else by it, as `checkpoints="a/"`."""
+    with suppress(ValueError):
+        return bool(OwnParameters.read({"_name": "own", name: value}))
+    return False
 
 
 def edited_copy(name: str, folder: Path) -> Path | None:

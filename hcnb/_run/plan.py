@@ -11,13 +11,12 @@ import yaml
 
 from hcnb import _files
 from hcnb._checks import brief, one_of
-from hcnb._run.notebooks import UserNotebook, defaults, read_user_notebook
+from hcnb._run.notebooks import FOLDERS, UserNotebook, defaults, read_user_notebook
 from hcnb.experiments._parameters import OF_NOTEBOOK, OWN_DEFAULTS, Parameters
 from hcnb.experiments._spelling import check_names, check_thousands, expand_variables, items
 
 Plan = dict[str | UserNotebook, Parameters]
 _NULL_TAG = "tag:yaml.org,2002:null"
-_FOLDERS = ("data_dir", "output_dir")
 _MAX_BYTES, _MAX_DEPTH = 100_000, 10
 
 
@@ -130,25 +129,25 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
     default_of = {notebook: defaults(source) for notebook, source in sources.items()}
     owns = {name: _mapping(f"`{name}`", section or {}) for name, section in sections.items()}
     for notebook, own in owns.items():
-        meant_for_it = {*own, *(content if len(owns) == 1 else ())} - {*_FOLDERS, "notebooks"}
+        meant_for_it = {*own, *(content if len(owns) == 1 else ())} - {*FOLDERS, "notebooks"}
         if meant_for_it and not default_of[notebook]:
             raise ValueError(f"{notebook} takes no values: tag a cell of it `parameters`")
     known = dict.fromkeys(name for names in default_of.values() for name in names)
     for name in sorted(
         {*content, *(name for own in owns.values() for name in own)} & {*OWN_DEFAULTS}
     ):
-        if name not in (*known, *_FOLDERS) and any(isinstance(s, Path) for s in sources.values()):
+        if name not in (*known, *FOLDERS) and any(isinstance(s, Path) for s in sources.values()):
             raise ValueError(
                 f"unknown parameter {name!r}: declare it in the cell tagged `parameters`"
             )
-    check_names("parameter", content, known | dict.fromkeys((*_FOLDERS, "notebooks")))
+    check_names("parameter", content, known | dict.fromkeys((*FOLDERS, "notebooks")))
     plan: Plan = {}
     for notebook, own in owns.items():
         check_names("parameter", own, default_of[notebook] | {"output_dir": None})
-        takes = {*default_of[notebook], *_FOLDERS}
+        takes = {*default_of[notebook], *FOLDERS}
         given = {name: value for name, value in (content | own).items() if name in takes}
         try:
-            for name in {*_FOLDERS} - overrides.keys():
+            for name in {*FOLDERS} - overrides.keys():
                 if isinstance(given.get(name), str):
                     given[name] = expand_variables(name, given[name])
             given |= overrides

@@ -159,5 +159,7 @@ def _is_installed(name: str, file: Path) -> bool:
     if {"site-packages", "dist-packages"} & {*file.parts}:
         return True
     folder = file.parent.parent if file.stem == "__init__" else file.parent
-    files = (each for found in distributions(path=[str(folder)]) for each in found.files or ())
+    # An editable project has metadata beside it too, but no RECORD of installed files.
+    installed = [found for found in distributions(path=[str(folder)]) if found.read_text("RECORD")]
+    files = (each for found in installed for each in found.files or ())
     return any(each.parts[0].partition(".")[0] == name for each in files)

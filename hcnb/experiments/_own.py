@@ -47,9 +47,9 @@ class OwnExperiment:
                 "model() gives the same trainable weights twice, so each checkpoint would go on "
                 "from the last: build a new network, or return copy.deepcopy(network)"
             )
-        # It may load its weights from a file. If they are random despite the seeds, it does not.
-        starts = {_weights_digest(first), _weights_digest(second)}
-        return cls(*arrays, model, train, code + (starts.pop() if len(starts) == 1 else ""))
+        # It may load weights from a file. Those that are random despite the seeds are left out.
+        pairs = zip(_weight_digests(first), _weight_digests(second), strict=False)
+        return cls(*arrays, model, train, fingerprint(code, *(a for a, b in pairs if a == b)))
 
     @cached_property
     def _full_digest(self) -> str:
@@ -68,9 +68,9 @@ def build(model: Callable[[], Any], seed: int) -> nn.Module:
     return network
 
 
-def _weights_digest(network: nn.Module) -> str:
+def _weight_digests(network: nn.Module) -> list[str]:
     tensors = *network.parameters(), *network.buffers()
-    return runtime.digest(tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    return [runtime.digest([tensor]) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
 
 
 def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:

@@ -130,6 +130,8 @@ def test_a_digest_is_the_same_in_another_process_and_follows_the_users_modules(
 def test_a_helper_is_not_a_library_for_its_name_or_its_neighbours(tmp_path, monkeypatch):
     (info := tmp_path / "installed-1.dist-info").mkdir()
     (info / "RECORD").write_text("installed.py,,\n")
+    (info := tmp_path / "beside.egg-info").mkdir()  # as an editable install leaves
+    (info / "SOURCES.txt").write_text("beside.py\n")
     monkeypatch.syspath_prepend(tmp_path)
     for name, expected in ("tabnanny", 2), ("beside", 2), ("installed", 1):
         (tmp_path / f"{name}.py").write_text("RATE = 1")

@@ -323,6 +323,24 @@ def test_a_model_may_squeeze_a_single_point(method):
     assert first.bounds.direct == second.bounds.direct
 
 
+def test_a_mask_never_becomes_a_float():
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x) * mask
+
+    with pytest.raises(RuntimeError, match="same dtype"):
+        matrix(Masked(4, 3), ((torch.ones(9, 4).long(), torch.ones(9, 1).bool()), torch.zeros(9)))
+
+
+def test_a_cache_that_a_failed_attempt_filled_is_still_refused():
+    cache = {}
+    model = Wired(
+        lambda m, x: x @ cache.setdefault(0, m.a.weight.detach().T * 1), a=nn.Linear(4, 3)
+    )
+    with pytest.raises(ValueError, match="outside itself"):
+        matrix(model, (torch.randn(9, 4).double(), torch.zeros(9)))
+
+
 def test_an_extra_column_is_not_taken_for_the_labels():
     class Supervised(nn.Linear):
         def forward(self, x, targets=None):

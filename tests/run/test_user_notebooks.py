@@ -89,6 +89,7 @@ def test_a_plain_notebook_may_mean_something_else_by_our_names(jobs):
     write(Path("a b/plain.ipynb"), declared)
     (job,) = jobs("notebooks: plain.ipynb\ncheckpoints: b/\ndecay: 1e-4")
     assert job.values == {"checkpoints": "b/", "decay": 1e-4}
+    assert "there" in jobs("notebooks: plain.ipynb\noutput_dir: there")[0].values["output_dir"]
     assert [job.values for job in jobs("notebooks: plain.ipynb\nseed: 1 2")] == [
         {"seed": 1},
         {"seed": 2},
