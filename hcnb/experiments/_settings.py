@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 PAPER_CHECKPOINTS = {"mnist": (500, 3000, 10000, 30000), "cifar100": (500, 2500, 4000, 10000)}
 # What named the committed records of pretrained.ipynb: its features and code, for each of its runs.
 PRETRAINED_DIGESTS = {
-    "pretrained": "d15a0e308123db0f32969db414b86964641d9340fa460024a45f927dcc1cf3bb",
+    "pretrained": "fc3452ec6f66333b2b4316f0c5536e5a3588fbae596c387cca232a8819f3c6a8",
     "pretrained-labels": "9a40457ad6031290793c04f43e3480cb61a0450c776b9084aa135f5099c24ab2",
 }
 AUDITED_LABELS = 10000  # the checkpoint on whose pool the notebooks replay audits
