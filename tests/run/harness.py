@@ -81,7 +81,9 @@ class Lab:
         return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **options)
 
     def start(self, *flags, **options):
-        return self.spawn("-c", DRIVER, self.notebooks, *self.arguments, *flags, **options)
+        # Not from the checkout, whose mnist.ipynb would be named as an edited copy of the lab's.
+        arguments = "-c", DRIVER, self.notebooks, *self.arguments, *flags
+        return self.spawn(*arguments, cwd=self.notebooks, **options)
 
     def run(self, *flags, **options):
         return finish(self.start(*flags, **options))
