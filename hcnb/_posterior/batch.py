@@ -20,6 +20,10 @@ _ALLOWED = (
 LABEL_KEYS = ("labels", "label")
 
 
+class RefusedModelError(ValueError):
+    """One of our checks refuses the model, as opposed to an error that the model itself raises."""
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """A model's inputs. Each tensor has one row for each point."""
@@ -84,7 +88,7 @@ def _call(model: Callable[..., object], inputs: Batch) -> Tensor:
         return output
     if count == 1 and output.ndim < 2:
         return output[None]
-    raise ValueError(
+    raise RefusedModelError(
         f"model returns shape {tuple(output.shape)} for {count} points: "
         f"logits must have shape ({count},) or ({count}, classes)"
     )
@@ -111,7 +115,7 @@ def _first_tensor(output: Any) -> Tensor:
     for part in parts if isinstance(parts, tuple | list) else ():
         if part is not None:
             return _first_tensor(part)
-    raise ValueError(
+    raise RefusedModelError(
         f"model returns a {type(output).__name__}: it must return a tensor, alone or in a "
         "container where it comes first or is named `logits`"
     )

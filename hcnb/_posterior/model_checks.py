@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hcnb._checks import brief, one_line
-from hcnb._posterior.batch import Batch, logits, outputs, positional_parameters
+from hcnb._posterior.batch import Batch, RefusedModelError, logits, outputs, positional_parameters
 from hcnb._posterior.memory import Observer
 from hcnb._posterior.replica import (
     WIDENED,
@@ -53,9 +53,10 @@ def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
         try:
             _check_copies(replica.template, replica.as_inputs(probe, types), tracer)
             return types
-        except Exception as error:  # layers refuse a type with errors of several kinds
-            if str(error).startswith("model "):  # one of our own refusals, so the model ran
-                raise
+        except RefusedModelError:  # the model ran, so the types are not the cause
+            raise
+        except Exception:  # layers refuse a type with errors of several kinds
+            continue
     inputs = replica.as_inputs(probe, _FLOATS)
     try:  # again, since a traceback that was kept would have kept its copy alive
         _check_copies(replica.template, inputs, tracer)
@@ -87,7 +88,7 @@ def _check_copies(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
     if tracer.derived:
         gc.collect()  # a copy with a reference cycle is still there
     for name in tracer.derived.values():
-        raise ValueError(
+        raise RefusedModelError(
             f"model keeps a tensor computed from {name} outside itself, as in a global, a class "
             "attribute or an lru_cache, so draws would share it: keep it on the module"
         )
@@ -97,7 +98,7 @@ def _check_copies(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
     del as_given  # the memory budget holds one copy
     if not _are_close(expected, logits(Replica(model), probe.clone())):
         check_points_are_independent(Replica(model), probe)
-        raise ValueError(
+        raise RefusedModelError(
             "model gives other logits after train() and eval(), which each draw goes through to "
             "renew what the model derives from its weights: call both on it first, if it is stale"
         )
@@ -114,14 +115,14 @@ def check_points_are_independent(replica: Replica, probe: Batch) -> Tensor:
     try:
         again = [logits(model, probe.take(rows)).clone() for rows in (half, *alone)]
     except RuntimeError as error:
-        raise ValueError(
+        raise RefusedModelError(
             f"model fails on a part of a batch ({brief(one_line(error))}): it must take any of "
             f"the points, in any order. {_PACKED}"
         ) from error
     rows = [*half, *(row for pair in alone for row in pair)]
     is_same_width = {part.shape[1] for part in again} == {first[0].numel()}
     if not (is_same_width and _are_close(first.reshape(count, -1)[rows], torch.cat(again))):
-        raise ValueError(
+        raise RefusedModelError(
             "model is random in eval mode, or mixes the points of a batch (as batch norm does "
             "without running statistics): a point's logits must depend on that point alone. "
             + _PACKED
@@ -186,7 +187,7 @@ class _Tracer(Observer):
         read = _storages((args, kwargs))
         for storage in read:
             if storage in self._forbidden:
-                raise ValueError(self._forbidden[storage])
+                raise RefusedModelError(self._forbidden[storage])
         result = func(*args, **(kwargs or {}))
         names = [self._weights.get(storage) or self.derived.get(storage) for storage in read]
         for written in _storages(result):

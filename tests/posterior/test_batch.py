@@ -387,3 +387,23 @@ def test_a_model_must_not_lean_on_the_longest_row_of_its_batch(in_order, keeps_l
     data = batch["input_ids"], batch["labels"]
     with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
         assert hcnb.certify(model, data, data, 0).error > 0
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError])
+def test_a_models_own_error_is_not_taken_for_a_refusal(kind):
+    def forward(m, x):
+        if x.dtype != torch.float32:
+            raise kind("model needs float32")
+        return m.net(x)
+
+    net = relu_network(3)
+    inputs, labels = points(40, 3)
+    found = matrix(Wired(forward, net=net), (inputs.double(), labels))
+    assert np.array_equal(found, matrix(net, (inputs, labels)))
+
+
+def test_a_refusal_is_not_blamed_on_the_types_of_the_inputs():
+    net = relu_network(3)
+    with pytest.raises(ValueError, match="through a lambda") as caught:
+        matrix(Wired(lambda _, x: net(x), net=net), points(40, 3))
+    assert not hasattr(caught.value, "__notes__")
