@@ -116,8 +116,11 @@ class Points:
         points, start = len(self if rows is None else rows), 0
         values = torch.empty(count, points, dtype=dtype, device="cpu")
         for inputs, labels in self.batches(model, rows):
-            found, end = forward(inputs) if forward else outputs(model, inputs), start + len(labels)
-            values[:, start:end], start = measure(found, labels), end
+            found = forward(inputs) if forward else outputs(model, inputs)
+            end = start + len(labels)
+            # Moved first, because a copy from MPS straight to float64 can silently write nothing.
+            values[:, start:end] = measure(found, labels).cpu()
+            start = end
         return values.numpy()
 
 

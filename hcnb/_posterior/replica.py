@@ -145,7 +145,13 @@ class Replica:
 
     def as_inputs(self, inputs: Batch, cast: Collection[torch.dtype]) -> Batch:
         """On its device, and in its precision where a tensor's type is one of `cast`."""
-        return inputs.map(lambda x: x.to(self.device, self.dtype if x.dtype in cast else None))
+
+        def convert(tensor: Tensor) -> Tensor:
+            # In two steps, because a copy from MPS straight to float64 can silently write nothing.
+            moved = tensor.to(self.device)
+            return moved.to(self.dtype) if moved.dtype in cast else moved
+
+        return inputs.map(convert)
 
     def model(self) -> nn.Module:
         """A copy in eval mode, for one forward pass."""

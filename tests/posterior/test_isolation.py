@@ -162,3 +162,43 @@ def test_an_mps_model_runs_on_the_cpu_and_says_so():
     model.cpu = lambda: moved.append(True)
     with pytest.warns(UserWarning, match="MPS device, so its copies run on the CPU"):
         assert np.array_equal(matrix_of(model, data, 0.1), expected) and moved
+
+
+class FaultyMpsTensor(torch.Tensor):
+    """Stands in for MPS in torch 2.14, where a copy straight to the CPU's float64 is lost."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function in (torch.Tensor.__setitem__, torch.Tensor.copy_):
+            if not isinstance(args[0], cls) and args[0].dtype == torch.float64:
+                written = args[1] if function is torch.Tensor.__setitem__ else ...
+                args[0][written] = 0
+            return result
+        names_the_cpu = any(isinstance(each, torch.device) for each in args)
+        if function is torch.Tensor.cpu or (function is torch.Tensor.to and names_the_cpu):
+            moved = result.as_subclass(torch.Tensor)
+            return torch.zeros_like(moved) if moved.dtype == torch.float64 else moved
+        return result
+
+
+@pytest.mark.parametrize("cause", ["a float64 model", "a sigma that needs float64"])
+def test_inputs_leave_mps_before_they_become_float64(cause):
+    model = nn.Linear(4, 2)
+    model.bias.data = torch.tensor([0.1, 0])
+    if cause == "a float64 model":
+        model.double()
+    inputs = points(400)[0]
+    labels = torch.zeros(400)  # so inputs of zeros would have no errors
+    on_cpu = inputs, labels
+    on_mps = inputs.as_subclass(FaultyMpsTensor), labels
+    expected = hcnb.certify(model, on_cpu, on_cpu, 1e-9, 100)
+    found = hcnb.certify(model, on_cpu, on_mps, 1e-9, 100)
+    assert found.bounds.direct == expected.bounds.direct > 0.4
+
+
+def test_margins_leave_mps_before_they_become_float64():
+    net = relu_network(3)
+    data = points(400, 3)
+    model = Wired(lambda m, x: m.net(x).as_subclass(FaultyMpsTensor), net=net)
+    assert hcnb.certify(model, data, data, 0).error == hcnb.certify(net, data, data, 0).error
