@@ -26,33 +26,61 @@ def isolated() -> Iterator[None]:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        _override_backends(stack)
+        _turn_reduced_precision_off(stack)
+        _mask_older_cudnn_switch(stack)
+        cudnn = torch.backends.cudnn
+        _override(stack, cudnn, "enabled", cudnn.enabled)  # threads leave `flags()` in any order
+        _override(stack, cudnn, "benchmark", False)
+        _override(stack, cudnn, "deterministic", True)
         yield
 
 
-def _override_backends(stack: ExitStack) -> None:
-    def override(owner: object, name: str, value: object) -> None:
-        stack.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+def _override(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
+
+def _turn_reduced_precision_off(stack: ExitStack) -> None:
+    """Set both of torch's interfaces, because the older one raises when they disagree."""
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    # A switch reads as its parent's value while it inherits, and stops inheriting once written.
-    # So parents go first, and a child is written only where it has a value of its own.
-    override(backends, "fp32_precision", "none")
-    override(cudnn, "fp32_precision", "ieee")
-    backends.fp32_precision = "ieee"
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
+    parents = backends, cudnn
     children = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn
-    for switch in children:
-        if switch.fp32_precision != "ieee":
-            override(switch, "fp32_precision", "ieee")
-    # A model's `cudnn.flags()` uses the older TF32 switch. Reading it raises when it disagrees with
-    # those above, and writing it would turn TF32 on and end their inheritance for good.
-    override(torch._C, "_get_cudnn_allow_tf32", lambda: False)
-    override(torch._C, "_set_cudnn_allow_tf32", lambda _: None)
-    override(cudnn, "enabled", cudnn.enabled)  # threads may leave `flags()` in any order
-    override(cudnn, "benchmark", False)
-    override(cudnn, "deterministic", True)
+    # A switch reads as its parent's value while it inherits, so the parents are cleared first.
+    for parent in parents:
+        _override(stack, parent, "fp32_precision", "none")
+    # Every child is restored, since the user's code may write one that we leave alone.
+    for child in children:
+        stack.callback(_set_precision, child, child.fp32_precision)
+    for parent in parents:
+        stack.callback(setattr, parent, "fp32_precision", "none")  # before the children are read
+        parent.fp32_precision = "ieee"
+    for child in children:
+        _set_precision(child, "ieee")
+    # Only now can this be read, whichever mix of the two interfaces the caller used.
+    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+
+
+def _set_precision(switch: Any, precision: str) -> None:
+    """Write only a change, because a switch that is written stops inheriting from its parent."""
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
+
+
+def _mask_older_cudnn_switch(stack: ExitStack) -> None:
+    """Make `cudnn.allow_tf32` read as False and ignore writes, also within `cudnn.flags()`.
+
+    It cannot simply be set and restored. Any write ends the inheritance of cuDNN's newer switches,
+    and torch has no way to bring that back, so the caller's later `fp32_precision = "ieee"` would
+    leave TF32 on for convolutions.
+    """
+    attribute = vars(type(torch.backends.cudnn))["allow_tf32"]
+    _override(stack, attribute, "getter", lambda: False)
+    _override(stack, attribute, "setter", lambda _: None)
+    _override(stack, torch._C, "_get_cudnn_allow_tf32", lambda: False)
+    _override(stack, torch._C, "_set_cudnn_allow_tf32", lambda _: None)
 
 
 _BLOCK_BYTES = 2**24
