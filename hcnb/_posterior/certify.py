@@ -113,24 +113,25 @@ def certify(
     budget = memory.MemoryBudget.of(int(memory_gb * 1e9) - fixed)
 
     with isolated():
-        read = [read_points(model, data, budget, MAX_POINTS, checked) for data in (train, full)]
+        perturbed = None if method == "exact" else trainable(model)
+        train_points = read_points(model, train, budget, MAX_POINTS, checked, perturbed)
+        full_points = read_points(model, full, budget, MAX_POINTS, checked, perturbed)
         facts: dict[str, Any] = {
             "settings": settings,
             "loss": {"name": checked.name, "range": [*checked.range]},
             "method": method,
             "model": None,  # keeps its place in the file
-            **{
-                name: {"points": len(points), "digest": digest(points.tensors())}
-                for name, points in zip(("train", "full"), read, strict=True)
-            },
+            "train": {"points": len(train_points), "digest": digest(train_points.tensors())},
+            "full": {"points": len(full_points), "digest": digest(full_points.tensors())},
         }
         matrix, error, facts["model"] = _checked_matrix(
-            model, read[0], read[1], settings, method, memory_gb, fixed
+            model, train_points, full_points, settings, method, memory_gb, fixed
         )
     misses = matrix.misses.sum()
     facts["audit"] = {"size": matrix.audit_size, "misses": float(misses) if loss else int(misses)}
     facts["environment"] = environment(placement(model)[0])
-    bounds, (low, high) = risk_bounds(matrix, len(read[0]), delta=settings["delta"]), checked.range
+    bounds = risk_bounds(matrix, len(train_points), delta=settings["delta"])
+    low, high = checked.range
     if method == "exact":
         bounds = replace(bounds, eer=error, direct=error)
     elif method == "sampled":  # the centre's risk is exact, so the excess has all of delta

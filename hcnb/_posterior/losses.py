@@ -52,6 +52,7 @@ def loss_matrix(
         for anything it missed. With a `loss` of your own, every entry is evaluated.
     loss : function of (outputs, labels), optional
         It returns one number for each point. The default is the 0-1 loss, with ties as errors.
+        It must not read the model's trainable weights, which would get no noise there.
     loss_range : (low, high)
         It must hold for every possible value of `loss`. The matrix carries it.
 
@@ -90,7 +91,7 @@ def open_sampler(
     posterior: Posterior, data: Data, seed: int, loss: Loss = ZERO_ONE
 ) -> Iterator[PosteriorSampler]:
     with isolated():
-        points = read_points(posterior._model, data, loss=loss)
+        points = read_points(posterior._model, data, loss=loss, perturbed=posterior._originals)
         with PosteriorSampler(posterior, points, seed) as sampler:
             yield sampler
 

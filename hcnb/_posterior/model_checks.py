@@ -1,7 +1,10 @@
 """Refuse a model whose copies would not be independent classifiers of single points."""
 
 import gc
+import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -157,6 +160,42 @@ def _trace_a_copy(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
     tracer.run(twin, inputs)
 
 
+@contextmanager
+def hidden_from_the_loss(weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Refuse a loss that reads one of the user's own weights, since only copies get the noise."""
+    tracer = _Tracer()
+    for name, weight in weights.items():
+        tracer.forbid(
+            weight,
+            f"loss reads the model's {name}, or a tensor computed from it, which would get no "
+            "noise there: do that step in the model's forward(). If it is meant as a constant, "
+            "give the loss a copy that was made beforehand with .detach().clone()",
+        )
+    with ExitStack() as stack:
+        # A loss compiled with fullgraph=True raises under a tracer, unless it runs eagerly.
+        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and the import is slow
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(tracer)
+        yield
+
+
+def _graph_leaves(values: Any) -> list[Tensor]:
+    """The weights that these tensors were computed from, where autograd recorded it."""
+    tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    leaves = []
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        pending += [earlier for earlier, _ in node.next_functions]
+    return leaves
+
+
 def _storages(values: Any) -> list[torch.UntypedStorage]:
     tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
     return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
@@ -171,6 +210,13 @@ class _Tracer(Observer):
         self._weights: Any = WeakIdKeyDictionary()
         self._from_inputs: Any = WeakIdKeyDictionary()
         self._forbidden: Any = WeakIdKeyDictionary()
+        self._refusal: str | None = None
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        # TorchScript replaces our error with an empty one, and the user's code may catch it.
+        if self._refusal and not isinstance(error, RefusedModelError):
+            raise RefusedModelError(self._refusal) from None
 
     def forbid(self, tensor: Tensor, message: str) -> None:
         self._forbidden.update(dict.fromkeys(_storages(tensor), message))
@@ -185,9 +231,10 @@ class _Tracer(Observer):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         read = _storages((args, kwargs))
-        for storage in read:
+        for storage in read + _storages(_graph_leaves((args, kwargs))):
             if storage in self._forbidden:
-                raise RefusedModelError(self._forbidden[storage])
+                self._refusal = self._forbidden[storage]
+                raise RefusedModelError(self._refusal)
         result = func(*args, **(kwargs or {}))
         names = [self._weights.get(storage) or self.derived.get(storage) for storage in read]
         for written in _storages(result):

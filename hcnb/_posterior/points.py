@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +15,11 @@ from torch import Tensor, nn
 from hcnb._posterior import targets
 from hcnb._posterior.batch import Batch, outputs, positional_parameters
 from hcnb._posterior.memory import DEFAULT_BUDGET, MIN_BATCH, MemoryBudget, bytes_per_point
-from hcnb._posterior.model_checks import accepted_cast, check_points_are_independent
+from hcnb._posterior.model_checks import (
+    accepted_cast,
+    check_points_are_independent,
+    hidden_from_the_loss,
+)
 from hcnb._posterior.reading import Data, Segment, read_data
 from hcnb._posterior.replica import Replica
 from hcnb._posterior.targets import ZERO_ONE, Loss
@@ -149,8 +153,12 @@ def read_points(
     budget: MemoryBudget = DEFAULT_BUDGET,
     max_points: float = math.inf,
     loss: Loss | None = ZERO_ONE,
+    perturbed: Mapping[str, Tensor] | None = None,
 ) -> Points:
-    """Read the data, and check the model on a few of its points. A Hessian needs no `loss`."""
+    """Read the data, and check the model on a few of its points. A Hessian needs no `loss`.
+
+    `perturbed` holds the user's own weights whose copies will get noise. The loss may read none.
+    """
     segments = read_data(data, budget.data, max_points, len(positional_parameters(model)))
     largest = max((segment.inputs for segment in segments), key=lambda batch: batch.point_entries)
     two, replica = largest.take([0, len(largest) // 2]), Replica(model)
@@ -171,7 +179,9 @@ def read_points(
     if is_custom:
         targets.check_none_missing(labels)
     if is_custom and not first.isnan().any():
-        _check_loss_is_pointwise(points.loss, first, probe_labels)
+        # These are its first calls, so a loss that would cache a weight is seen to read it.
+        with hidden_from_the_loss(perturbed or {}):
+            _check_loss_is_pointwise(points.loss, first, probe_labels)
     try:
         indices = targets.class_indices(labels, first)
     except ValueError:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -42,6 +43,12 @@ class Posterior:
     # Weights that may have no effect at all.
     _without_curvature: tuple[str, ...] = field(default=(), repr=False)
     _hessian: str = field(default="Gauss-Newton", repr=False)  # for the certificate
+    # The user's own weights, which a loss must not read. They are not kept alive.
+    _originals: Mapping[str, Tensor] | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the weak references, which cannot be pickled."""
+        return vars(self) | {"_originals": None}
 
     def draw(self, index: int, seed: int = 0) -> nn.Module:
         """A new copy of the model, in eval mode, with the weights of one draw.
@@ -115,7 +122,8 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
         points = read_points(model, data, loss=None)
         posterior = posterior_on(copy_model(model), points, sigma)
         own = {name: std.clone() for name, std in posterior.std.items()}
-        return replace(posterior, std=own)
+        originals = WeakValueDictionary(trainable(model)) if sigma else None
+        return replace(posterior, std=own, _originals=originals)
 
 
 def posterior_on(
