@@ -12,7 +12,9 @@ from hcnb._bounds.coreset import Coreset
 from hcnb._bounds.rate import Constants
 from hcnb._files import Location, dump_document
 
-FORMAT, VERSION = "hcnb-certificate", 3
+FORMAT = "hcnb-certificate"
+VERSION = 4
+_FACTS = "settings", "loss", "method", "model", "train", "full", "warnings", "audit", "environment"
 _MAX_NAMES_SHOWN = 12
 
 
@@ -42,6 +44,7 @@ class Certificate:
     error: float
     _facts: dict[str, Any] = field(repr=False)  # the groups that docs/formats.md lists
     _saved_guarantee: str = ""  # a loaded one keeps the words that it was quoted in
+    _version: int = VERSION  # a loaded one keeps its own, since it lacks the later facts
 
     @property
     def _loss(self) -> dict[str, Any] | None:
@@ -97,7 +100,9 @@ class Certificate:
             f"The spot checks found {misses:,} errors that the fast path missed; the bound allows "
             f"{self.bounds.allowance:.4f} for them.": misses and method != "sampled",
         }
-        return [note for note, applies in notes.items() if applies]
+        kept = self._facts.get("warnings", [])  # versions 1 to 3 kept none
+        warnings = [f"WARNING: {message}." for message in kept]
+        return warnings + [note for note, applies in notes.items() if applies]
 
     def __repr__(self) -> str:
         return "\n".join([self._guarantee(), *self._notes()])
@@ -116,9 +121,8 @@ class Certificate:
             "residuals": self.bounds.coreset.residuals.tolist(),
         }
         content = {"guarantee": self._guarantee(), "error": self.error, "bounds": bounds}
-        # One that was loaded keeps its version, since it lacks the later facts.
-        version = VERSION if "method" in self._facts else 1 + ("no_effect" in self._facts["model"])
-        return dump_document(FORMAT, version, content | self._facts | {"coreset": coreset}, path)
+        content |= self._facts | {"coreset": coreset}
+        return dump_document(FORMAT, self._version, content, path)
 
     @classmethod
     def _from_content(cls, content: dict[str, Any]) -> Self:
@@ -129,7 +133,6 @@ class Certificate:
             "coreset": Coreset(weights, np.array(stored["residuals"], float), *summary),
             "constants": Constants(**content["bounds"]["constants"]),
         }
-        groups = ("settings", "loss", "method", "model", "train", "full", "audit", "environment")
-        facts = {group: content[group] for group in groups if group in content}
+        facts = {group: content[group] for group in _FACTS if group in content}
         bounds = Bounds(**content["bounds"] | parts)
-        return cls(bounds, content["error"], facts, content["guarantee"])
+        return cls(bounds, content["error"], facts, content["guarantee"], content["version"])

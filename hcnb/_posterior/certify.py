@@ -124,9 +124,11 @@ def certify(
             "train": {"points": len(train_points), "digest": digest(train_points.tensors())},
             "full": {"points": len(full_points), "digest": digest(full_points.tensors())},
         }
-        matrix, error, facts["model"] = _checked_matrix(
+        matrix, error, facts["model"], posterior_warnings = _checked_matrix(
             model, train_points, full_points, settings, method, memory_gb, fixed
         )
+    given = *train_points.warnings, *full_points.warnings, *posterior_warnings
+    facts["warnings"] = list(dict.fromkeys(given))
     misses = matrix.misses.sum()
     facts["audit"] = {"size": matrix.audit_size, "misses": float(misses) if loss else int(misses)}
     facts["environment"] = environment(placement(model)[0])
@@ -148,8 +150,8 @@ def _checked_matrix(
     method: str,
     memory_gb: float,
     fixed: int,
-) -> tuple[AnyLossMatrix, float, dict[str, Any]]:
-    """The loss matrix, the model's own mean loss, and what the certificate says of the model."""
+) -> tuple[AnyLossMatrix, float, dict[str, Any], tuple[str, ...]]:
+    """The loss matrix, the model's own mean loss, its description, and the posterior's warnings."""
     sigma, draws, points = settings["sigma"], settings["draws"], len(full)
     activations = memory.MIN_BATCH * max(train.point_bytes, full.point_bytes)
     _require(memory_gb, fixed + activations, "the weights and this model's activations")
@@ -158,7 +160,8 @@ def _checked_matrix(
     if method == "exact":
         centre = full.losses(Replica(model))
         matrix = FloatLossMatrix(centre[:, None], full.loss.range, 0, np.zeros(draws))
-        return matrix, float(centre.mean()), _describe(model, full, placement(model)[1], [], "none")
+        described = _describe(model, full, placement(model)[1], [], "none")
+        return matrix, float(centre.mean()), described, ()
     if method == "plain":
         floats = _FLOAT_ENTRY_BYTES * points * draws if full.loss.function else 0
         reason = f"every loss of {points:,} points on {draws:,} draws{_TRY_SAMPLED}"
@@ -185,7 +188,7 @@ def _checked_matrix(
             _require(memory_gb, fixed + working_bytes(points, band, draws), reason + _TRY_SAMPLED)
             matrix = losses.complete(sampler, state, draws, Snapshot())
     described = _describe(model, full, dtype, no_effect, posterior._hessian)
-    return matrix, float(centre.mean()), described
+    return matrix, float(centre.mean()), described, posterior._warnings
 
 
 def _require(memory_gb: float, needed: int, reason: str) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -43,8 +42,6 @@ def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
 
     A model that runs on its inputs as they are gets them so: rounding could change its outputs.
     """
-    if any(weight.is_mps for weight in replica.template.parameters()):
-        warnings.warn("the model is on an MPS device, so its copies run on the CPU", stacklevel=4)
     _check_labels_stay_out(replica.template, probe)
     # One tracer follows every attempt, because one that fails may already have filled a cache.
     tracer, attempts = _Tracer(), [WIDENED]

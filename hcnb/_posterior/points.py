@@ -40,6 +40,12 @@ class Points:
     loss: Loss = ZERO_ONE
     likelihood: str = "categorical"
     classes: int = 0  # the number of outputs, but 2 for a single logit
+    warnings: tuple[str, ...] = ()  # those that were given about the model on these points
+
+    def warn(self, message: str) -> "Points":
+        """Warn the caller of the public function, and keep the words for the certificate."""
+        warnings.warn(message, stacklevel=4)
+        return replace(self, warnings=(*self.warnings, message))
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -167,6 +173,8 @@ def read_points(
     point_bytes = bytes_per_point(replica.model, replica.as_inputs(two, cast))
     within = _BATCH_ENTRIES // max(1, largest.point_entries), budget.batches // point_bytes
     points = Points(segments, budget, point_bytes, max(1, min(_MAX_BATCH, *within)), cast)
+    if any(weight.is_mps for weight in model.parameters()):
+        points = points.warn("the model is on an MPS device, so its copies run on the CPU")
 
     probe, probe_labels = points.probe(replica, _PROBE_POINTS)
     first = check_points_are_independent(replica, probe)
@@ -191,10 +199,9 @@ def read_points(
     if is_custom:
         return points
     if targets.looks_like_probabilities(first.reshape(len(first), -1)):
-        warnings.warn(
+        points = points.warn(
             "the model's outputs look like probabilities; it must return raw logits, "
-            "with no final sigmoid or softmax",
-            stacklevel=3,
+            "with no final sigmoid or softmax"
         )
     parts = zip(segments, indices.split([*map(len, labels)]), strict=True)
     return replace(points, segments=[Segment(segment.inputs, part) for segment, part in parts])

@@ -43,6 +43,7 @@ class Posterior:
     # Weights that may have no effect at all.
     _without_curvature: tuple[str, ...] = field(default=(), repr=False)
     _hessian: str = field(default="Gauss-Newton", repr=False)  # for the certificate
+    _warnings: tuple[str, ...] = field(default=(), repr=False)  # likewise
     # The user's own weights, which a loss must not read. They are not kept alive.
     _originals: Mapping[str, Tensor] | None = field(default=None, repr=False)
 
@@ -136,10 +137,11 @@ def posterior_on(
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # any posterior gives a valid bound
+        message = f"every weight gets the width sigma: no gradient ({brief(one_line(error))})"
         if rows is None:
-            cause = brief(one_line(error))
-            warnings.warn(f"every weight gets the width sigma: no gradient ({cause})", stacklevel=3)
-        return isotropic(model, sigma, tuple(trainable(model)), "none: no gradient")
+            warnings.warn(message, stacklevel=3)
+        posterior = isotropic(model, sigma, tuple(trainable(model)), "none: no gradient")
+        return replace(posterior, _warnings=(message,))
     if peaks is not None:
         flat = tuple(name for name, peak in peaks.items() if not peak)
         return isotropic(model, sigma, flat, "negligible")
