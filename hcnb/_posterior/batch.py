@@ -70,20 +70,24 @@ def positional_parameters(model: torch.nn.Module) -> list[inspect.Parameter]:
 def outputs(model: Callable[..., object], inputs: Batch) -> Tensor:
     """The model's logits or predictions, a row a point. A dict goes in as keywords."""
     if len(inputs) > 1:
-        return _call(model, inputs)
+        return _one_row_each(model, inputs)
     twice = inputs.take([0, 0])  # now, because the model may overwrite its inputs
     try:
-        return _call(model, inputs)
+        return _one_row_each(model, inputs)
     except (IndexError, RuntimeError, ValueError):  # squeeze() also drops a single point's axis
-        return _call(model, twice)[:1]
+        return _one_row_each(model, twice)[:1]
 
 
-def _call(model: Callable[..., object], inputs: Batch) -> Tensor:
-    tree, count = inputs.tree, len(inputs)
+def call(model: Callable[..., object], tree: Any) -> Tensor:
+    """The model's output on a tree of inputs, in whatever shape it comes."""
     if isinstance(tree, dict):
-        output = _first_tensor(model(**tree))
-    else:
-        output = _first_tensor(model(*tree) if isinstance(tree, tuple) else model(tree))
+        return _first_tensor(model(**tree))
+    return _first_tensor(model(*tree) if isinstance(tree, tuple) else model(tree))
+
+
+def _one_row_each(model: Callable[..., object], inputs: Batch) -> Tensor:
+    output = call(model, inputs.tree)
+    count = len(inputs)
     if output.shape[:1] == (count,):
         return output
     if count == 1 and output.ndim < 2:

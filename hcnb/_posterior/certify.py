@@ -24,6 +24,7 @@ from hcnb._checks import (
 )
 from hcnb._files import Snapshot
 from hcnb._posterior import losses, memory
+from hcnb._posterior.leaks import check_labels_are_not_inputs
 from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.points import Points, read_points
 from hcnb._posterior.posterior import posterior_on, precision_for
@@ -116,6 +117,8 @@ def certify(
         perturbed = None if method == "exact" else trainable(model)
         train_points = read_points(model, train, budget, MAX_POINTS, checked, perturbed)
         full_points = read_points(model, full, budget, MAX_POINTS, checked, perturbed)
+        # The training points only shape the posterior, and any posterior gives a valid bound.
+        full_points = check_labels_are_not_inputs(model, full_points)
         facts: dict[str, Any] = {
             "settings": settings,
             "loss": {"name": checked.name, "range": [*checked.range]},

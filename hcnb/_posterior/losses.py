@@ -11,6 +11,7 @@ from hcnb._bounds.certificate import no_effect_note
 from hcnb._bounds.matrix import AnyLossMatrix, FloatLossMatrix, LossMatrix
 from hcnb._checks import one_of, whole_number
 from hcnb._files import Arrays, Snapshot
+from hcnb._posterior.leaks import check_labels_are_not_inputs
 from hcnb._posterior.linearised import block_draws, plan_linearisation, predicted_margins
 from hcnb._posterior.noise import Stream, generator
 from hcnb._posterior.points import read_points
@@ -92,6 +93,7 @@ def open_sampler(
 ) -> Iterator[PosteriorSampler]:
     with isolated():
         points = read_points(posterior._model, data, loss=loss, perturbed=posterior._originals)
+        points = check_labels_are_not_inputs(posterior._model, points)
         with PosteriorSampler(posterior, points, seed) as sampler:
             yield sampler
 

@@ -28,7 +28,7 @@ from hcnb._posterior.replica import (
 # Not uint8: that is usually pixels which someone forgot to scale.
 _WHOLE_NUMBERS = frozenset({torch.bool, torch.int8, torch.int16, torch.int32, torch.int64})
 _FLOATS = WIDENED | {torch.float64}
-_LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
 
@@ -74,7 +74,7 @@ def _check_labels_stay_out(model: nn.Module, probe: Batch) -> None:
     """Columns (x, y, group) would give the model the labels, and score it against the groups."""
     filled = len(probe.tree) if isinstance(probe.tree, tuple) else 0
     for each in positional_parameters(model)[1:filled]:
-        if each.name in _LABEL_NAMES and each.default is not each.empty:
+        if each.name in LABEL_NAMES and each.default is not each.empty:
             raise ValueError(
                 f"data would fill the model's optional parameter {each.name!r}, and only its last "
                 "part is read as the labels: if that is meant, name the inputs in a dict"
