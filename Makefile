@@ -36,7 +36,7 @@ notebooks: $(READY)
 		notebooks/mnist.ipynb notebooks/cifar100.ipynb notebooks/ablations.ipynb
 
 benchmark: $(READY)
-	for name in speed memory convolutions sampled audit sequential scale workers; do \
+	for name in speed memory convolutions sampled audit sequential ledger scale workers; do \
 		$(BIN)python -m tests.benchmarks.$$name || exit 1; \
 	done
 

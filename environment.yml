@@ -9,12 +9,15 @@ dependencies:
   - distributed>=2025.1
   - filelock>=3.13
   - jupyter>=1.0
+  - jupyter_client>=8.0
   - matplotlib-base>=3.8
   - mlxtend>=0.23
+  - nbclient>=0.8
   - nbformat>=5.9
   - nbval>=0.11
   - numba>=0.60
   - numpy>=2.0
+  - openpyxl>=3.1
   - pandas>=2.2
   - papermill>=2.6
   - pillow>=10.0
@@ -24,10 +27,12 @@ dependencies:
   - scipy>=1.13
   - torchvision>=0.24
   - tqdm>=4.66
+  - traitlets>=5.9
   - hypothesis>=6.100
   - mypy>=1.11
   - psutil>=5.9
   - ruff>=0.6
+  - scikit-learn>=1.4
   - make
   - pip
   - pip:

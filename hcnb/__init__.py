@@ -17,7 +17,9 @@ from hcnb._labels.plan import plan_audit
 __version__ = "0.1.0"
 __all__ = [
     "Audit",
+    "ClassifierAudit",
     "Ellipsoid",
+    "Pool",
     "certify",
     "diagonal_hessian",
     "fit_posterior",
@@ -34,6 +36,8 @@ __all__ = [
 # Loaded on first use, so that `import hcnb` loads neither torch nor pandas.
 _LOADED_LATER = {
     "Audit": "hcnb._labels.audit",
+    "ClassifierAudit": "hcnb._labels.classifier",
+    "Pool": "hcnb._labels.pool",
     "holdout_bound": "hcnb._bounds.holdout",
     "label_pool": "hcnb._labels.pool",
     "certify": "hcnb._posterior.certify",
@@ -46,7 +50,8 @@ if _TYPE_CHECKING:
     from hcnb import uniform
     from hcnb._bounds.holdout import holdout_bound
     from hcnb._labels.audit import Audit
-    from hcnb._labels.pool import label_pool
+    from hcnb._labels.classifier import ClassifierAudit
+    from hcnb._labels.pool import Pool, label_pool
     from hcnb._posterior.certify import certify
     from hcnb._posterior.hessian import diagonal_hessian
     from hcnb._posterior.losses import loss_matrix
@@ -59,19 +64,23 @@ def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Cer
     Parameters
     ----------
     source : path or str
-        The file, or the text itself. One that was edited is refused.
+        The file, or the text itself. One that was edited is refused. The result is a copy, whose
+        changes reach the file only through `to_json`.
 
     Examples
     --------
     >>> load(plan_audit(range(100), budget=10, seed=0).to_json()).seed
     0
     """
-    from hcnb._labels import audit
+    from hcnb._labels import audit, classifier, ledger
 
-    newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan, audit)}
-    content = _files.parse_document(source, newest)
-    if content["format"] == audit.FORMAT:
-        return audit.Audit._from_content(content)
+    newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan)}
+    content = _files.parse_document(source, newest | {ledger.AUDIT_FORMAT: ledger.VERSION})
+    if content["format"] == ledger.AUDIT_FORMAT:
+        saved = ledger.Ledger.from_content(content)
+        if saved.settings["model"] is None:
+            return audit.Audit._from_ledger(saved)
+        return classifier.ClassifierAudit._from_ledger(saved)
     if content["format"] == _plan.FORMAT:
         return _plan.AuditPlan._from_content(content)
     return _certificate.Certificate._from_content(content)

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, its value and what is allowed."""
 
+import inspect
 import math
 import re
 import warnings
@@ -24,6 +25,16 @@ def one_line(cause: object) -> str:
 def refuse(name: str, value: object, allowed: str) -> ValueError:
     shown = brief(str(value) if isinstance(value, Real) else repr(value))
     return ValueError(f"{name}={shown} is not allowed: {name} must be {allowed}")
+
+
+def warn_caller(message: str) -> None:
+    """Warn, and point at the user's own line, however deep inside hcnb we are."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("hcnb."):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)
 
 
 def _finite(value: object) -> float:

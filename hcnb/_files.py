@@ -1,8 +1,10 @@
 """Where files are, and how they are read and written: atomically, and with no pickle."""
 
+import errno
 import hashlib
 import json
 import os
+import stat
 import time
 import uuid
 import warnings
@@ -44,15 +46,22 @@ def default_download_dir() -> Path:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` only once it is complete."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    """Yield a file that replaces `path` only once it is complete.
+
+    A symbolic link stays, and its target is replaced. The permissions stay as they were.
+    """
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_char_device() or path.is_block_device() or path.is_fifo():
+            raise OSError(errno.EINVAL, "it is a device or a pipe, and not a file")
+        target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
+            _copy_permissions(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())  # a network disk may report that it is full only now
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
         if error.errno is None:
             raise
@@ -60,6 +69,19 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _copy_permissions(source: Path, copy: Path) -> None:
+    """As far as this user and this file system allow. Only root may give a file away."""
+    if not source.is_file():
+        return
+    status = source.stat()
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(copy, -1, status.st_gid)
+            os.chown(copy, status.st_uid, -1)
+    with suppress(OSError):
+        copy.chmod(stat.S_IMODE(status.st_mode))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -139,10 +161,7 @@ class Snapshot:
 def dump_document(
     kind: str, version: int, content: dict[str, Any], path: Location | None, replace: bool = True
 ) -> str:
-    document = {"format": kind, "version": version, **content}
-    fields = document | {"checksum": _checksum(document)}
-    lines = [f"  {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in fields.items()]
-    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    text = "".join(_document_pieces(kind, version, content))
     if path is not None:
         file = Path(path).expanduser()
         if not replace and file.is_file() and file.read_bytes() not in (b"", text.encode()):
@@ -151,14 +170,54 @@ def dump_document(
     return text
 
 
+def write_document(kind: str, version: int, content: dict[str, Any], path: Path) -> None:
+    """The same text as `dump_document` gives, without ever holding all of it in memory."""
+    with atomic_write(path) as file:
+        for piece in _document_pieces(kind, version, content):
+            file.write(piece.encode())
+
+
+def _document_pieces(kind: str, version: int, content: dict[str, Any]) -> Iterator[str]:
+    """JSON with one line for each field."""
+    document = {"format": kind, "version": version, **content}
+    yield "{\n"
+    for name, value in document.items():
+        yield f"  {json.dumps(name)}: "
+        yield from _json_pieces(value, lambda part: json.dumps(part, allow_nan=False), list)
+        yield ",\n"
+    yield f'  "checksum": "{_checksum(document)}"\n}}\n'
+
+
+def _json_pieces(
+    value: Any, dump: Callable[[Any], str], arrange: Callable[[dict[str, Any]], list[str]]
+) -> Iterator[str]:
+    """`dump(value)` in pieces, so that one long text at a time is copied.
+
+    `arrange` gives a dictionary's keys in the order in which `dump` writes them.
+    """
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        parts = [(f"{json.dumps(key)}: ", value[key]) for key in arrange(value)]
+        opening, closing = "{}"
+    elif isinstance(value, list) and all(isinstance(part, str) for part in value):
+        parts = [("", part) for part in value]
+        opening, closing = "[]"
+    else:
+        yield dump(value)
+        return
+    yield opening
+    for place, (key, part) in enumerate(parts):
+        yield f", {key}" if place else key
+        yield from _json_pieces(part, dump, arrange)
+    yield closing
+
+
 def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
     """`source` is a path or the text itself. `newest` is the latest version of each format."""
     text = source.removeprefix("\ufeff") if isinstance(source, str) else ""  # a byte-order mark
     is_text = text.lstrip().startswith("{")
     name = "the text" if is_text else os.fspath(source)
-    content = text if is_text else Path(source).expanduser().read_bytes()
     try:
-        document = json.loads(content)
+        document = json.loads(text if is_text else Path(source).expanduser().read_bytes())
         kind, version = document["format"], document["version"]
         is_too_new = version > newest[kind]
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -174,6 +233,14 @@ def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
 
 
 def _checksum(document: dict[str, Any]) -> str:
-    # A formatter may reorder keys or write 1.0 as 1, and neither changes the content.
-    numbers_alike = json.loads(json.dumps(document), parse_int=float)
-    return hashlib.sha256(json.dumps(numbers_alike, sort_keys=True).encode()).hexdigest()
+    content = hashlib.sha256()
+    for piece in _json_pieces(document, _canonical_json, sorted):
+        content.update(piece.encode())
+    return content.hexdigest()
+
+
+def _canonical_json(value: Any) -> str:
+    """A formatter may reorder keys or write 1.0 as 1, and neither changes the content."""
+    if not isinstance(value, str):
+        value = json.loads(json.dumps(value), parse_int=float)
+    return json.dumps(value, sort_keys=True)

@@ -9,6 +9,9 @@ from scipy.special import rel_entr
 
 _BETS = np.array([1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])
 _BET_WEIGHTS = np.array([1 / 2, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
+# A bet of 1/64 cannot bring a bound closer than about 0.002. Millions of points need smaller ones.
+_SMALL_BETS = np.array([1 / 256, 1 / 1024, 1 / 4096])
+_SMALL_BET_WEIGHTS = np.array([0.025, 0.025, 0.01])
 _ROUND_UP = 1e-12
 
 
@@ -36,7 +39,7 @@ def log_growth(bets: np.ndarray, payoffs: np.ndarray) -> np.ndarray:
         return np.log(1 - bets[:, None] + bets[:, None] * payoffs)
 
 
-def mean_upper(samples: np.ndarray, delta: float) -> float:
+def mean_upper(samples: np.ndarray, delta: float, small_bets: bool = False) -> float:
     """The direct bound: at least the samples' expectation, with probability 1 - delta.
 
     It is the smallest u at which a mixture of bets, prod_j (1 + bet (u - X_j) / (1 - u)), reaches
@@ -46,10 +49,15 @@ def mean_upper(samples: np.ndarray, delta: float) -> float:
     0.020506
     """
     values, counts = np.unique(np.clip(samples, 0, 1), return_counts=True)
+    bets = _BETS
+    weights = _BET_WEIGHTS
+    if small_bets:
+        bets = np.append(bets, _SMALL_BETS)
+        weights = np.append(weights * (1 - _SMALL_BET_WEIGHTS.sum()), _SMALL_BET_WEIGHTS)
 
     def log_evidence(u: float) -> float:
-        wealth = (log_growth(_BETS, (1 - values) / (1 - u)) * counts).sum(axis=1)
-        return float(np.logaddexp.reduce(wealth + np.log(_BET_WEIGHTS))) + math.log(delta)
+        wealth = (log_growth(bets, (1 - values) / (1 - u)) * counts).sum(axis=1)
+        return float(np.logaddexp.reduce(wealth + np.log(weights))) + math.log(delta)
 
     return upper_root(log_evidence, 0.0)
 

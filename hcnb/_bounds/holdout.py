@@ -3,7 +3,8 @@
 import html
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from decimal import ROUND_FLOOR
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,22 +23,32 @@ from hcnb._checks import (
 )
 
 MAX_GROUPS = 10_000
+_FIXED_BEFOREHAND = (
+    "It also assumes that their number was fixed beforehand. To add points until the bound is low "
+    "enough, pass the losses as numbers and not as booleans, or use hcnb.Audit."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HoldoutBound:
-    """`upper` bounds the expected loss on unseen data: with groups, that of the `worst` one."""
+    """Bounds on the expected loss on unseen data: with groups, on that of the `worst` one.
+
+    Each of `upper` and `lower` fails with probability at most delta.
+    """
 
     upper: float
     mean: float  # on the points at hand: an estimate, not a bound
     _sentence: str = field(repr=False)
-    by_group: pd.DataFrame | None = None  # `points`, `mean` and `upper`, the worst first
+    by_group: pd.DataFrame | None = None  # `points`, `mean`, `upper` and `lower`; the worst first
     worst: Hashable = None
+    lower: float = field(kw_only=True)
 
     def _table(self) -> pd.DataFrame | None:
         if self.by_group is None:
             return None
-        return self.by_group.round(4).assign(upper=self.by_group["upper"].map(rounded))
+        uppers = self.by_group["upper"].map(rounded)
+        lowers = self.by_group["lower"].map(lambda bound: rounded(bound, ROUND_FLOOR))
+        return self.by_group.round(4).assign(upper=uppers, lower=lowers)
 
     def __repr__(self) -> str:
         table = self._table()
@@ -63,19 +74,22 @@ def holdout_bound(
     Parameters
     ----------
     losses : array of shape (N,)
-        Booleans, for "is wrong", get the Clopper-Pearson bound. Numbers get the direct bound,
-        even if they are all 0 or 1.
+        Booleans, for "is wrong", get the Clopper-Pearson bound, which needs N to be fixed before
+        any loss is seen. Numbers get the direct bound, even if they are all 0 or 1. That one stays
+        valid if you add points until it is low enough.
     delta : float
         The probability that the bound fails. With groups, that any of their bounds does.
     loss_range : (low, high)
         It must hold for every possible loss, not only for those observed.
-    groups : array of shape (N,), optional
-        Each point's group, by a rule that was fixed before the losses were seen.
+    groups : array of shape (N,), or table of N rows, optional
+        Each point's group, by a rule that was fixed before the losses were seen. With several
+        columns, each combination of their values is a group.
 
     Returns
     -------
     HoldoutBound
-        With `.upper` and `.mean`; with groups, the table `.by_group` and the name `.worst`.
+        With `.upper`, `.lower` and `.mean`. With groups, also the table `.by_group` and the name
+        `.worst`.
 
     Examples
     --------
@@ -92,33 +106,55 @@ def holdout_bound(
         raise ValueError(f"losses is NaN at position {np.isnan(values).argmax()}: it needs a loss")
     check_within("losses contains", values, (low, high))
 
-    def upper(some: np.ndarray, share: float) -> float:
-        if some.dtype != bool:
-            scaled = (some.astype(float) - low) / (high - low)
-            return min(high, low + (high - low) * mean_upper(scaled, share))
-        errors = int(some.sum())
-        return float(betainccinv(errors + 1, len(some) - errors, share)) if not some.all() else 1.0
-
-    mean, loss = float(values.mean(dtype=float)), "error" if values.dtype == bool else "loss"
+    loss = "error" if values.dtype == bool else "loss"
     opening = f"With probability at least {percent(delta)}% over the {len(values):,} points, "
+    closing = f" {_FIXED_BEFOREHAND}" if values.dtype == bool else ""
     if groups is None:
-        bound = upper(values, delta)
-        claim = f"the expected {loss} on unseen data is at most {rounded(bound)}. "
-        return HoldoutBound(bound, mean, opening + claim + assumption("they"))
+        row = _summary(values, delta, low, high)
+        claim = f"the expected {loss} on unseen data is at most {rounded(row.upper)}. "
+        sentence = opening + claim + assumption("they") + closing
+        return HoldoutBound(row.upper, row.mean, sentence, lower=row.lower)
 
     check_same_order(losses=losses, groups=groups)
-    codes, names = _read_groups(groups, len(values))
+    codes, names = read_groups(groups, len(values), MAX_GROUPS)
     parts = np.split(values[codes.argsort(kind="stable")], np.bincount(codes).cumsum()[:-1])
-    rows = [(len(p), float(p.mean(dtype=float)), upper(p, delta / len(names))) for p in parts]
-    table = pd.DataFrame(rows, names, ["points", "mean", "upper"])
+    table = pd.DataFrame([_summary(part, delta / len(names), low, high) for part in parts], names)
     table = table.sort_values("upper", ascending=False, kind="stable")
-    bound, worst = float(table["upper"].iloc[0]), table.index.tolist()[0]
+    worst = table.index.tolist()[0]
+    upper, lower = table[["upper", "lower"]].iloc[0].tolist()
     claim = (
-        f"the expected {loss} on unseen data is within its bound in all {len(names):,} groups at "
-        f"once. The worst is {brief(repr(worst))}, at most {rounded(bound)}. A group with no point "
-        "here is not covered. "
+        f"the expected {loss} on unseen data is below its upper bound in all {len(names):,} groups "
+        f"at once. The worst is {brief(repr(worst))}, at most {rounded(upper)}. A group with no "
+        "point here is not covered. "
     )
-    return HoldoutBound(bound, mean, opening + claim + assumption("the points"), table, worst)
+    sentence = opening + claim + assumption("the points") + closing
+    mean = float(values.mean(dtype=float))
+    return HoldoutBound(upper, mean, sentence, table, worst, lower=lower)
+
+
+class _Summary(NamedTuple):
+    points: int
+    mean: float
+    upper: float
+    lower: float
+
+
+def _summary(losses: np.ndarray, delta: float, low: float, high: float) -> _Summary:
+    """A lower bound on the loss is an upper bound on its mirror image."""
+    if losses.dtype == bool:
+        upper = _clopper_pearson(losses, delta)
+        lower = 1 - _clopper_pearson(~losses, delta)
+    else:
+        width = high - low
+        scaled = (losses.astype(float) - low) / width
+        upper = min(high, low + width * mean_upper(scaled, delta, small_bets=True))
+        lower = max(low, high - width * mean_upper(1 - scaled, delta, small_bets=True))
+    return _Summary(len(losses), float(losses.mean(dtype=float)), upper, lower)
+
+
+def _clopper_pearson(wrong: np.ndarray, delta: float) -> float:
+    errors = int(wrong.sum())
+    return 1.0 if wrong.all() else float(betainccinv(errors + 1, len(wrong) - errors, delta))
 
 
 def assumption(points: str) -> str:
@@ -133,21 +169,34 @@ def _group_name(name: Any) -> Any:
     return name.tolist() if hasattr(name, "tolist") and type(name) is not np.datetime64 else name
 
 
-def _read_groups(groups: Any, points: int) -> tuple[np.ndarray, pd.Index]:
+def read_groups(groups: Any, points: int, limit: int) -> tuple[np.ndarray, pd.Index]:
+    """Each point's group as a number, and the groups' names in that numbering."""
     kind = type(groups).__name__
-    if isinstance(groups, list | tuple | range | pd.MultiIndex):
+    is_listed = isinstance(groups, list | tuple | range | pd.MultiIndex)
+    if is_listed and len(groups) and all(isinstance(part, pd.Series) for part in groups):
+        groups = pd.concat(groups, axis=1)
+    elif is_listed:
         groups = pd.Series([*map(_group_name, groups)])
-    elif hasattr(groups, "detach") or isinstance(groups, np.ndarray | pd.DataFrame):
+    elif hasattr(groups, "detach") or isinstance(groups, np.ndarray):
         groups = as_array("groups", groups)
-        groups = groups[:, 0] if groups.shape[1:] == (1,) else groups
-    if (shape := getattr(groups, "shape", ())) != (points,):
+    shape = tuple(getattr(groups, "shape", ()))
+    if shape[:1] != (points,) or len(shape) > 2 or 0 in shape:
         raise ValueError(
-            f"groups is a {kind} of shape {shape}: "
-            f"it needs one name for each of the {points:,} losses"
+            f"groups is a {kind} of shape {shape}: it needs one name for each of the {points:,} "
+            "points, or one row of names"
         )
-    codes, names = pd.factorize(pd.Series(groups))
-    if (codes < 0).any():
-        raise ValueError(f"groups is missing at position {codes.argmin()}: give that point a group")
-    if len(names) > MAX_GROUPS:
-        raise ValueError(f"groups has {len(names):,} names: the limit is {MAX_GROUPS:,}")
-    return codes, pd.Index(names, name="group", tupleize_cols=False)
+    columns = pd.DataFrame(groups)
+    is_missing = columns.isna().any(axis=1).to_numpy()
+    if is_missing.any():
+        raise ValueError(
+            f"groups is missing at position {is_missing.argmax()}: give that point a group"
+        )
+    if columns.shape[1] == 1:
+        codes, values = pd.factorize(columns.iloc[:, 0])
+        names = pd.Index(values, name="group", tupleize_cols=False)
+    else:
+        codes, values = pd.MultiIndex.from_frame(columns).factorize()
+        names = values.set_names(list(columns))
+    if len(names) > limit:
+        raise ValueError(f"groups has {len(names):,} names: the limit is {limit:,}")
+    return codes, names

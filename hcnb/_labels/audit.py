@@ -1,13 +1,11 @@
-"""The sequential audit: its random order, its labels by id, its sentence and its file."""
+"""The sequential audit of any loss in [0, 1]: its bounds, its verdict and its sentence."""
 
-import base64
 import math
 import secrets
 from collections.abc import Iterable, Mapping
 from decimal import ROUND_FLOOR
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -18,20 +16,27 @@ from hcnb._bounds.concentration import kl_upper
 from hcnb._bounds.holdout import HoldoutBound, assumption
 from hcnb._checks import (
     as_array,
-    brief,
     check_same_order,
     index_of,
     probability,
-    refuse,
+    warn_caller,
     whole_number,
 )
-from hcnb._files import Location, array_digest, dump_document, parse_document
-from hcnb._labels import sequential
+from hcnb._files import Location
+from hcnb._labels import weights
+from hcnb._labels.items import Items, is_default
+from hcnb._labels.ledger import AUDIT_FORMAT, Answer, Ledger
+from hcnb._labels.order import Order, Weights, draw_order
 from hcnb._labels.plan import checked_confidence
+from hcnb._labels.requirements import ErrorRow, Group, Losses, Row
 
-FORMAT, VERSION = "hcnb-audit", 1
-_RANKS = 256  # confidences are grouped into this many ranks, so that each takes one byte
-_DOUBTFUL_SHARE, _EXTRA_WEIGHT, _EQUAL_WEIGHTS_FROM = 0.05, 5.0, 0.3
+
+class Findings(NamedTuple):
+    """What the labels say at one revision of the ledger. Each row computes its bounds on demand."""
+
+    revision: int
+    overall: ErrorRow
+    rows: list[Row]  # one for each requirement in each group
 
 
 class Audit:
@@ -59,8 +64,10 @@ class Audit:
     >>> audit = Audit(np.ones(1000), target=0.05, seed=0)
     >>> audit.record(dict.fromkeys(audit.next(100), False))
     >>> round(audit.upper, 4), audit.labels, audit.verdict
-    (0.0401, 100, 'certified')
+    (0.0383, 100, 'certified')
     """
+
+    _findings: Findings | None = None
 
     def __init__(
         self,
@@ -72,121 +79,190 @@ class Audit:
         *,
         known: Mapping[Any, Any] | pd.Series | None = None,
     ) -> None:
+        scores = self._start_ledger(confidence, ids)
+        targets = {} if target is None else {"error": probability("target", target)}
+        if known is not None:
+            self._ledger.add(self._read_losses("known", known))
+        is_known = self._known_mask()
+        item_weights = weights.for_error(scores[~is_known], targets.get("error"))
+        self._fix_settings(targets, delta, seed, is_known, item_weights)
+
+    def _start_ledger(self, confidence: ArrayLike, ids: Any) -> np.ndarray:
+        """Returns the confidences, as checked numbers."""
         scores = checked_confidence(confidence)
         check_same_order(confidence=confidence, ids=ids)
-        self._ids = _checked_ids(ids, len(scores))
-        self._target = None if target is None else probability("target", target)
-        self._delta = probability("delta", delta)
-        self._seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
-        self._known = self._by_position("known", {} if known is None else known)
-        self._losses: dict[int, float | None] = {}  # by position; None cannot be labelled
-        self._table: dict[str, Any] | None = None  # what `hcnb audit` keeps beside them
+        if ids is None:
+            warn_of_unused_index("confidence", confidence)
+        self._ledger = Ledger(AUDIT_FORMAT, Items.checked(ids, len(scores)))
+        return scores
 
-        pool = np.delete(np.arange(len(scores), dtype=np.uint32), [*self._known])
-        ranks = _ranks(scores[pool])
-        self._rank_weights = rank_weights(self._target)
-        self._bet_weights = bet_weights(self._target)
-        # Keyed on what is audited: with a reused seed, a retrained model would otherwise be tested
-        # beside the very items that it was trained on.
-        key = bytes.fromhex(array_digest(pool, ranks))
-        stream = np.random.SeedSequence(self._seed, spawn_key=tuple(key))
-        keys = np.random.default_rng(stream).exponential(size=len(pool))
-        keys /= self._rank_weights[ranks]
-        order = keys.argsort()
-        self._start(pool[order], ranks[order])
+    def _known_mask(self) -> np.ndarray:
+        is_known = np.zeros(self._ledger.items.size, bool)
+        is_known[[at for at, answer in self._ledger.answers.items() if answer is not None]] = True
+        return is_known
 
-    def _start(self, order: np.ndarray, ranks: np.ndarray) -> None:
-        self._order, self._ranks, self._complete = order, ranks, 0
-        self._weights = self._rank_weights / self._rank_weights[ranks.max(initial=0)]
-        self._weight_left = self._weights[ranks[::-1]].cumsum()[::-1]
-        self._update({})
+    def _fix_settings(
+        self,
+        targets: dict[str, float],
+        delta: float,
+        seed: int | None,
+        is_known: np.ndarray,
+        item_weights: Weights,
+    ) -> None:
+        seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
+        bets = weights.bets_for(targets["error"] if targets.keys() == {"error"} else None)
+        self._ledger.settings = {
+            "targets": targets,
+            "delta": probability("delta", delta),
+            "seed": str(seed),  # a JSON tool may round a long number
+            "known": np.flatnonzero(is_known).tolist(),
+            "order": draw_order(np.flatnonzero(~is_known), item_weights, bets, seed),
+            "model": None,
+        }
+
+    @classmethod
+    def _from_ledger(cls, ledger: Ledger) -> Self:
+        audit = cls.__new__(cls)
+        audit._ledger = ledger
+        return audit
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self._ledger.settings
+
+    @cached_property
+    def _order(self) -> Order:
+        return Order.from_content(self._settings["order"], self._settings["known"])
+
+    # Asking and answering
 
     def next(self, count: int) -> list[Any]:
-        """The next `count` ids to label, or all that are left. They stay next until recorded."""
+        """The next `count` ids to label, or all that are left. They stay next until answered."""
         count = whole_number("count", count)
-        ahead = self._order[self._complete : len(self._losses) + count]
-        return self._ids[ahead[~np.isin(ahead, [*self._losses])][:count]].tolist()
+        with self._ledger.editing():
+            ahead = self._unanswered(steps=len(self._ledger.answers) + count)
+            return self._ledger.hand_out(ahead[:count].tolist())
 
-    def record(self, losses: Mapping[Any, Any] | pd.Series) -> None:
+    def _unanswered(self, steps: int) -> np.ndarray:
+        """The items with no answer, among the first `steps` of the order."""
+        start = self._order.positions[:steps]
+        return start[~np.isin(start, list(self._ledger.answers))]
+
+    def record(self, losses: Mapping[Any, Any] | pd.Series, correct: bool = False) -> None:
         """Take losses by id, in any order: booleans for "is wrong", or numbers in [0, 1].
 
-        One that arrives before those ahead of it waits for them. A batch with an unknown id, or
-        with a loss that contradicts an earlier one, is refused whole.
+        A batch with an unknown id is refused whole. So is one that contradicts an earlier loss,
+        unless `correct` is True. The new loss then replaces the old one, and the change is logged.
         """
         index = index_of(losses)
-        if index is not None and 2 < len(index) < len(self._order) and _is_default(index):
+        if index is not None and 2 < len(index) < len(self._order.positions) and is_default(index):
             raise ValueError(
                 "losses has pandas's default index, which would be taken for ids: pass "
                 "pd.Series(losses, index=ids), or .to_dict() if those are the ids"
             )
-        batch = self._by_position("losses", losses)
-        for position, loss in batch.items():
-            if (earlier := self._known.get(position, self._losses.get(position))) not in (
-                None,
-                loss,
-            ):
-                raise ValueError(
-                    f"id {self._id(position)} already has the loss {earlier:g}, and now {loss:g}: "
-                    "a recorded loss cannot be changed"
-                )
-        self._update({position: batch[position] for position in batch.keys() - self._known.keys()})
+        with self._ledger.editing():
+            batch = self._read_losses("losses", losses)
+            news = {at: loss for at, loss in batch.items() if self._recorded_loss(at) != loss}
+            self._ledger.add(news, correct)
 
-    def skip(self, ids: Iterable[Any]) -> None:
-        """Mark items that cannot be labelled: each counts as 1 in `upper` and as 0 in `lower`."""
-        positions = self._positions("ids", [ids] if np.isscalar(ids) else list(ids))
-        self._update(dict.fromkeys(set(positions) - self._known.keys() - self._losses.keys()))
+    def skip(self, ids: Iterable[Any], correct: bool = False) -> None:
+        """Mark items that cannot be labelled: each counts as 1 in `upper` and as 0 in `lower`.
 
-    def _update(self, losses: Mapping[int, float | None]) -> None:
-        self._losses |= losses
-        ahead = self._order[self._complete : len(self._losses)].tolist()
-        waiting = (place for place, position in enumerate(ahead) if position not in self._losses)
-        self._complete += next(waiting, len(ahead))
-        vars(self).pop("_bounds", None)
+        With `correct=True`, this withdraws any label that they have.
+        """
+        with self._ledger.editing():
+            positions = self._ledger.positions("ids", [ids] if np.isscalar(ids) else ids)
+            self._ledger.add(dict.fromkeys(positions), correct)
 
-    def _draws(self, if_skipped: float) -> sequential.Draws:
-        losses = [self._losses[position] for position in self._order[: self._complete].tolist()]
-        filled = np.nan_to_num(np.array(losses, float), nan=if_skipped)
-        return sequential.Draws(
-            filled, self._weights[self._ranks[: len(filled)]], self._weight_left, self._bet_weights
-        )
+    def _read_losses(self, source: str, losses: Any) -> dict[int, Answer]:
+        pairs = self._ledger.read_by_id(source, losses, "losses")
+        positions = [position for position, _ in pairs]
+        values = as_array(source, [value for _, value in pairs])
+        if values.ndim != 1 or values.dtype.kind not in "biuf":
+            raise ValueError(f"{source} must have one boolean or number for each id")
+        is_outside = ~((values >= 0) & (values <= 1))
+        if is_outside.any():
+            name = self._ledger.name(positions[is_outside.argmax()])
+            raise ValueError(
+                f"{source} has {values[is_outside][0]} for id {name}: a loss must be from 0 to 1"
+            )
+        numbers = values.astype(float).tolist()
+        return self._ledger.merged(source, zip(positions, numbers, strict=True))
 
-    @cached_property
-    def _bounds(self) -> tuple[float, float]:
-        known, points = math.fsum(self._known.values()), len(self._ids)
-        lower = sequential.lower_total(self._draws(if_skipped=0), self._delta)
-        upper = sequential.upper_total(self._draws(if_skipped=1), self._delta)
-        return (known + lower) / points, (known + upper) / points
+    # From answers to losses, and from losses to bounds
+
+    def _loss(self, position: int, answer: Answer) -> float:
+        return math.nan if answer is None else float(answer)
+
+    def _recorded_loss(self, position: int) -> float:
+        return self._loss(position, self._ledger.answers.get(position))
+
+    def _losses(self, answers: Mapping[int, Answer], loss: Any) -> Losses:
+        values = np.full(self._ledger.items.size, math.nan)
+        values[list(answers)] = [loss(position, answer) for position, answer in answers.items()]
+        return Losses(values, [position for position, answer in answers.items() if answer is None])
+
+    def _find(self, answers: Mapping[int, Answer]) -> Findings:
+        delta = self._settings["delta"]
+        target = self._settings["targets"].get("error")
+        losses = self._losses(answers, self._loss)
+        overall = ErrorRow(Group("all", self._order), "error", target, losses, delta, delta)
+        return Findings(self._ledger.revision, overall, [overall])
+
+    def _now(self) -> Findings:
+        self._ledger.refresh()
+        if self._findings is None or self._findings.revision != self._ledger.revision:
+            self._findings = self._find(self._ledger.answers)
+        return self._findings
 
     @property
     def lower(self) -> float:
         """At most the mean loss on all N items."""
-        return self._bounds[0]
+        return self._now().overall.lower
 
     @property
     def upper(self) -> float:
         """At least the mean loss on all N items."""
-        return self._bounds[1]
+        return self._now().overall.upper
+
+    @property
+    def estimate(self) -> float:
+        """An estimate of that mean loss, and no bound. It is NaN before the first fresh label."""
+        return self._now().overall.estimate
 
     @property
     def labels(self) -> int:
-        """How many were recorded, without those known beforehand or skipped."""
-        return sum(loss is not None for loss in self._losses.values())
+        """How many items have a label, without those that were known beforehand."""
+        self._ledger.refresh()
+        answers = self._ledger.answers
+        return sum(answers[at] is not None for at in answers.keys() - self._settings["known"])
 
     @property
     def seed(self) -> int:
-        return self._seed
+        return int(self._settings["seed"])
 
     @property
     def verdict(self) -> str:
-        """Against the target: "certified", "refuted" or "open"."""
-        if self._target is None or self.lower <= self._target < self.upper:
-            return "open"
-        return "refuted" if self.lower > self._target else "certified"
+        """It is "certified" once every target is met, "refuted" once one is missed, or "open"."""
+        verdicts = {row.verdict for row in self._now().rows}
+        if "refuted" in verdicts:
+            return "refuted"
+        return "open" if "open" in verdicts else "certified"
 
     @property
     def labels_needed(self) -> int | None:
-        """Roughly how many more would certify the target; None if it looks out of reach."""
-        return self._forecast()[1] if self.verdict == "open" else {"certified": 0}.get(self.verdict)
+        """Roughly how many more would certify every target. None if one looks out of reach."""
+        verdict = self.verdict
+        if verdict == "certified":
+            return 0
+        if verdict == "refuted" or not self._settings["targets"]:
+            return None
+        open_rows = [row for row in self._now().rows if row.verdict == "open"]
+        last_items = [row.last_needed(row.target) for row in open_rows if row.target]
+        if None in last_items:
+            return None
+        last_step = np.flatnonzero(np.isin(self._order.positions, np.array(last_items)))[-1]
+        return len(self._unanswered(steps=int(last_step) + 1)) or None
 
     def holdout_bound(self, *, independent_sample: bool = False) -> HoldoutBound:
         """Bound the expected loss on unseen data, whenever the audit stops.
@@ -194,190 +270,143 @@ class Audit:
         Parameters
         ----------
         independent_sample : bool
-            True declares that the items other than the `known` ones are independent draws from the
-            distribution in question, and that they played no part in training or choosing the
-            model, even unlabelled. Nothing can check that.
+            True declares that the items are independent draws from the distribution in question,
+            and that they played no part in training or choosing the model, even unlabelled. The
+            `known` items may instead all be training data. Nothing can check that.
         """
         if independent_sample is not True:
             raise ValueError(
                 "an audit speaks of unseen data only if its pool is an independent sample that "
                 "played no part in training or selection: if so, pass independent_sample=True"
             )
-        if not (points := len(self._order)):
+        if not len(self._order.positions):
             raise ValueError("every item was known beforehand: use hcnb.holdout_bound")
-        draws = self._draws(if_skipped=1)
+        sample = self._now().overall.sample
+        delta = self._settings["delta"]
         # Half of delta is for the audit's order, and half for the drawing of the pool.
-        in_pool = sequential.upper_total(draws, self._delta / 2) / points
-        upper = kl_upper(min(1.0, in_pool), math.log(2 / self._delta) / points)
-        items = f"the {points:,} items" + " that were not known beforehand" * bool(self._known)
+        half = delta / 2
+        slack = -math.log(half)
+        most = sample.upper(half)
+        least = sample.lower(half)
+        # The independent sample is the whole pool if the known items were picked from it, and the
+        # other items if the known ones were training data. We cannot tell, so we cover both.
+        sizes = np.array([len(self._order), len(self._order.positions)])
+        highs = (most - np.array([0, sample.known_range[1]])) / sizes
+        lows = (least - np.array([0, sample.known_range[0]])) / sizes
+        means = (sample.estimate() - np.array([0, sample.known_range.mean()])) / sizes
+        uppers = [kl_upper(min(1.0, q), slack / n) for q, n in zip(highs, sizes, strict=True)]
+        lowers = [
+            1 - kl_upper(1 - max(0.0, q), slack / n) for q, n in zip(lows, sizes, strict=True)
+        ]
+        upper = max(uppers)
         sentence = (
-            f"With probability at least {percent(self._delta)}% over the pool and the audit's "
-            f"random order, the expected loss on unseen data is at most {rounded(upper)}, whenever "
-            f"the audit stops. This reads {self.labels:,} fresh labels. {assumption(items)}"
+            f"With probability at least {percent(delta)}% over the pool and the audit's random "
+            f"order, the expected loss on unseen data is at most {rounded(upper)}, whenever the "
+            f"audit stops. This reads {self.labels:,} fresh labels. {self._independence()}"
         )
-        return HoldoutBound(upper, sequential.estimate_total(draws) / points, sentence)
+        mean = float(np.nan_to_num(means[np.argmax(uppers)]))
+        return HoldoutBound(upper, mean, sentence, lower=min(lowers))
 
-    def _forecast(self, forgiven: float = 0.0) -> tuple[float, int | None]:
-        """The estimated mean loss, and the labels needed; as if `forgiven` errors had not been."""
-        draws, known = self._draws(if_skipped=1), math.fsum(self._known.values())
-        total, points = sequential.estimate_total(draws), len(self._ids)
-        total *= 1 - forgiven / max(forgiven, draws.losses.sum(), 1)
-        if self._target is None:
-            return (known + total) / points, None
-        needed = sequential.labels_to_certify(
-            draws, total, self._target * points - known, self._delta
+    def _independence(self) -> str:
+        others = len(self._order.positions)
+        if not self._settings["known"]:
+            return assumption(f"the {others:,} items")
+        return (
+            assumption(f"the {others:,} items that were not known beforehand")
+            + " The known items may all be training data, or may all have been picked from the "
+            "same sample, by confidence for instance. The bound does not hold if they mix the "
+            "two, or if they were picked from the sample and then trained on."
         )
-        waiting = len(self._losses) - self._complete
-        return (known + total) / points, needed and max(1, needed - waiting)
+
+    # In words
 
     def __repr__(self) -> str:
-        is_error = {*self._losses.values(), *self._known.values()} <= {0, 1, None}
-        known = f" and {len(self._known):,} known beforehand" if self._known else ""
-        lines = [
-            f"With probability at least {percent(self._delta)}% over the audit's random order, the "
-            f"{'error' if is_error else 'mean loss'} on these {len(self._ids):,} items is at most "
-            f"{rounded(self.upper)}, whenever the audit stops. This reads "
-            f"{self.labels:,} fresh labels{known}, and says nothing about unseen data.",
-            f"With the same probability, it is at least {rounded(self.lower, ROUND_FLOOR)}.",
-        ]
-        if skipped := len(self._losses) - self.labels:
-            lines.append(
-                f"Items that cannot be labelled count as errors in the first: {skipped:,}."
+        return "\n".join([self._guarantee(), *self._notes(), *self._outlook()])
+
+    def _guarantee(self) -> str:
+        losses = self._now().overall.losses.values[list(self._ledger.answers)]
+        quantity = "mean loss" if ((losses > 0) & (losses < 1)).any() else "error"
+        return (
+            f"With probability at least {percent(self._settings['delta'])}% over the audit's "
+            f"random order, the {quantity} on these {len(self._order):,} items is at most "
+            f"{rounded(self.upper)}, whenever the audit stops. {self._labels_sentence()}\n"
+            f"With the same probability, it is at least {rounded(self.lower, ROUND_FLOOR)}."
+        )
+
+    def _labels_sentence(self) -> str:
+        labels = f"{self.labels:,} fresh labels"
+        if self._settings["known"]:
+            labels += f" and {len(self._settings['known']):,} known beforehand"
+        if self._ledger.corrections:
+            labels += f", after {counted(len(self._ledger.corrections), 'correction')}"
+        return f"This reads {labels}, and says nothing about unseen data."
+
+    def _notes(self) -> list[str]:
+        overall = self._now().overall
+        notes = []
+        if overall.losses.skipped:
+            notes.append(
+                "Items that cannot be labelled count against the model in a bound that can "
+                f"certify it: {len(overall.losses.skipped):,}."
             )
-        if waiting := len(self._losses) - self._complete:
-            first = self._id(self._order[self._complete])
-            lines.append(
-                f"Labels that wait for earlier items, starting with id {first}: {waiting:,}."
+        gaps = self._unanswered(steps=len(overall.sample.losses))
+        late = [position for position in gaps.tolist() if position in self._ledger.asked]
+        if late:
+            notes.append(
+                "Items that were handed out and passed over count against the model until they "
+                f"are labelled, starting with id {self._ledger.name(late[0])}: {len(late):,}."
             )
-        return "\n".join(lines + self._outlook())
+        return notes
 
     def _outlook(self) -> list[str]:
-        if self._target is None:
+        if not self._settings["targets"]:
             return []
-        (estimate, needed), left = self._forecast(), len(self._order) - len(self._losses)
+        target = self._settings["targets"]["error"]
+        return [f"The target {target:g} is {self.verdict}. {self._advice()}"]
+
+    def _advice(self) -> str:
         if self.verdict != "open":
-            advice = "No more labels are needed."
-        elif needed is None:
-            advice = f"It looks out of reach: the labels so far point to about {estimate:.2g}."
-        elif not self._complete:
-            advice = f"Even with no errors, certifying it takes about {needed:,} labels."
-        else:
-            advice = f"Certifying it should take roughly {float(f'{needed:.2g}'):,.0f} more labels"
-            advice += ", which is most of the pool." if needed > left / 2 else "."
-        return [f"The target {self._target:g} is {self.verdict}. {advice}"]
+            return "No more labels are needed."
+        needed = self.labels_needed
+        if needed is None:
+            return f"Certifying it looks out of reach: {self._why_out_of_reach()}."
+        if not self.labels:
+            return f"Even with no errors, certifying it takes about {needed:,} labels."
+        advice = f"Certifying it should take roughly {float(f'{needed:.2g}'):,.0f} more labels"
+        if needed > (len(self._order) - len(self._ledger.answers)) / 2:
+            return f"{advice}, which is most of the pool."
+        return f"{advice}."
 
-    def _id(self, position: int) -> str:
-        return brief(repr(self._ids[[position]].tolist()[0]))
+    def _why_out_of_reach(self) -> str:
+        findings = self._now()
+        for row in findings.rows:
+            if row.verdict == "open" and row.looks_missed:
+                return f"the labels so far point to about {row.estimate:.2g}{self._of(row)}"
+        if findings.overall.losses.skipped:
+            return "too many items cannot be labelled"
+        return "the labels so far point to about the target itself"
 
-    def _positions(self, name: str, ids: list[Any]) -> list[int]:
-        positions = self._ids.get_indexer(pd.Index(ids, dtype=None if ids else self._ids.dtype))
-        if (positions < 0).any():
-            unknown = brief(repr(ids[positions.argmin()]))
-            raise ValueError(f"{name} has the unknown id {unknown}: ids are like {self._id(0)}")
-        return positions.tolist()
-
-    def _by_position(self, name: str, losses: Any) -> dict[int, float]:
-        if not isinstance(losses, Mapping | pd.Series):
-            raise ValueError(f"{name} is a {type(losses).__name__}: it must map ids to losses")
-        items = list(losses.items())
-        positions = self._positions(name, [key for key, _ in items])
-        values = as_array(name, [value for _, value in items])
-        if values.ndim != 1 or values.dtype.kind not in "biuf":
-            raise ValueError(f"{name} must have one boolean or number for each id")
-        if (outside := ~((values >= 0) & (values <= 1))).any():
-            given = f"{values[outside][0]} for id {self._id(positions[outside.argmax()])}"
-            raise ValueError(f"{name} has {given}: a loss must be from 0 to 1")
-        if (repeated := pd.Index(positions).duplicated()).any():
-            raise ValueError(f"{name} repeats the id {self._id(positions[repeated.argmax()])}")
-        return dict(zip(positions, values.astype(float).tolist(), strict=True))
+    def _of(self, row: Row) -> str:
+        """Words that say which row a number belongs to, where there are several."""
+        return ""
 
     def to_json(self, path: Location | None = None) -> str:
         """The audit as text for `hcnb.load`. A `path` is replaced only if nothing in it is lost."""
-        fixed = {
-            "points": len(self._ids),
-            "target": self._target,
-            "delta": self._delta,
-            "seed": str(self._seed),  # a JSON tool may round a long number
-            "known": [[*pair] for pair in sorted(self._known.items())],
-            "rank_weights": self._rank_weights.tolist(),
-            "bet_weights": [*self._bet_weights],
-            "ids": None if _is_default(self._ids) else self._ids.tolist(),
-            "order": encode(self._order),
-            "ranks": encode(self._ranks, "u1"),
-        }
+        self._ledger.refresh()
         if path is not None:
-            self._check_replaces(Path(path).expanduser(), fixed)
-        progress = {"losses": sorted(self._losses.items()), "table": self._table}
-        return dump_document(FORMAT, VERSION, fixed | progress, path)
-
-    def _check_replaces(self, file: Path, fixed: dict[str, Any]) -> None:
-        if not (file.is_file() and file.stat().st_size):
-            return
-        try:
-            saved = parse_document(file, {FORMAT: VERSION})
-        except ValueError:
-            saved = {}
-        if not fixed.items() <= saved.items():
-            raise ValueError(f"{file} already holds something else: choose a new name")
-        for position, loss in saved["losses"]:
-            if position not in self._losses or loss not in (None, self._losses[position]):
-                raise ValueError(f"{file} has labels that this audit lacks: load it, and go on")
-
-    @classmethod
-    def _from_content(cls, content: dict[str, Any]) -> Self:
-        audit = cls.__new__(cls)
-        audit._ids = _checked_ids(content["ids"], content["points"])
-        audit._target, audit._delta = content["target"], content["delta"]
-        audit._seed, audit._table = int(content["seed"]), content["table"]
-        audit._known, audit._losses = dict(content["known"]), dict(content["losses"])
-        audit._rank_weights = np.array(content["rank_weights"], float)
-        audit._bet_weights = tuple(content["bet_weights"])
-        audit._start(decode(content["order"]), decode(content["ranks"], "u1"))
-        return audit
+            self._ledger.save_copy(path)
+        return self._ledger.to_json()
 
 
-def _is_default(index: pd.Index) -> bool:
-    return index.equals(pd.RangeIndex(len(index)))
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def rank_weights(target: float | None) -> np.ndarray:
-    """Doubtful items are drawn sooner. That pays only while errors are rare."""
-    extra = _EXTRA_WEIGHT * max(0.0, 1 - (target or 0.1) / _EQUAL_WEIGHTS_FROM)
-    return 1 + extra * np.exp(-np.arange(_RANKS) / _RANKS / _DOUBTFUL_SHARE)
-
-
-def bet_weights(target: float | None) -> tuple[float, ...]:
-    """The best bet is 1 - error / target, which tends to be small where errors are common."""
-    return (0.3, 0.3, 0.3, 0.1) if (target or 0) < _EQUAL_WEIGHTS_FROM else (0.1, 0.2, 0.3, 0.4)
-
-
-def _ranks(scores: np.ndarray) -> np.ndarray:
-    """From 0, the least confident. Ties share a rank."""
-    if not len(scores):
-        return np.empty(0, np.uint8)
-    cuts = np.sort(scores)[np.arange(1, _RANKS) * len(scores) // _RANKS]
-    return np.searchsorted(cuts, scores).astype(np.uint8)
-
-
-def _checked_ids(ids: Any, points: int) -> pd.Index:
-    if ids is None:
-        return pd.RangeIndex(points)
-    allowed = f"{points:,} distinct integers or strings, one for each confidence, in that order"
-    if isinstance(ids, str | Mapping | set | frozenset) or not isinstance(ids, Iterable):
-        raise refuse("ids", ids, allowed)
-    index = pd.Index(as_array("ids", ids) if hasattr(ids, "detach") else ids).infer_objects()
-    if len(index) != points or index.inferred_type not in ("integer", "string") or index.hasnans:
-        raise ValueError(f"ids has {len(index):,} {index.inferred_type} values: it needs {allowed}")
-    if not index.is_unique:
-        raise ValueError(
-            f"ids repeats {brief(str(index[index.duplicated()][0]))}: it needs {allowed}"
+def warn_of_unused_index(name: str, values: Any) -> None:
+    """Without `ids`, items are numbered from 0. A user may take those numbers for the index's."""
+    index = index_of(values)
+    if index is not None and index.inferred_type == "integer" and not is_default(index):
+        warn_caller(
+            f"{name} has an index of its own, but the audit numbers its items from 0. To use the "
+            f"index, pass ids={name}.index. Otherwise pass {name}.to_numpy()."
         )
-    return index
-
-
-def encode(numbers: np.ndarray, dtype: str = "<u4") -> str:
-    return base64.b64encode(numbers.astype(dtype).tobytes()).decode()
-
-
-def decode(text: str, dtype: str = "<u4") -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), dtype)

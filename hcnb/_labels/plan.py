@@ -122,15 +122,17 @@ class AuditPlan:
 
     def to_json(self, path: Location | None = None) -> str:
         """The plan as text for `hcnb.load`. A `path` that holds anything else is not replaced."""
-        content = {
+        return dump_document(FORMAT, VERSION, self._content(), path, replace=False)
+
+    def _content(self) -> dict[str, Any]:
+        return {
             "seed": self.seed,
             "points": self._points,
-            "stratum_sizes": self._stratum_sizes,
+            "stratum_sizes": list(self._stratum_sizes),
             "confidence_digest": self._confidence_digest,
             "indices": self.indices.tolist(),
             "stratum_of": self._stratum_of.tolist(),
         }
-        return dump_document(FORMAT, VERSION, content, path, replace=False)
 
     @classmethod
     def _from_content(cls, content: dict[str, Any]) -> Self:
@@ -152,6 +154,7 @@ def _read_only(values: ArrayLike) -> np.ndarray:
 
 
 MAX_LABELS = 100_000
+_ROUNDING = 0.01  # by which a probability may leave [0, 1] in half precision
 # By expected error: the share of the points in the doubtful stratum, and its share of the labels.
 _DESIGNS = np.array([(0.03, 0.10, 0.30), (0.15, 0.40, 0.60), (0.50, 0.70, 0.75)])
 
@@ -221,7 +224,7 @@ def plan_audit(
 def _shares(design: Any, scores: np.ndarray) -> list[float]:
     """The doubtful stratum's shares of the points and of the labels; none for a uniform sample."""
     if design is None:
-        are_probabilities = scores.min() >= 0 and scores.max() <= 1
+        are_probabilities = scores.min() >= -_ROUNDING and scores.max() <= 1 + _ROUNDING
         expected_error = 1 - scores.mean() if are_probabilities else 0.0
         return [np.interp(expected_error, _DESIGNS[:, 0], column) for column in _DESIGNS.T[1:]]
     if isinstance(design, str) and design == "uniform":

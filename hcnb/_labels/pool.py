@@ -3,101 +3,494 @@
 import math
 import secrets
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
-from tqdm import tqdm
+import pandas as pd
 
 from hcnb._bounds.certificate import percent, rounded
-from hcnb._checks import MAX_POINTS, as_array, index_of, one_of, probability, refuse, whole_number
-from hcnb._files import Location, array_digest, dump_document, parse_document
-from hcnb._labels.audit import Audit, decode, encode
-from hcnb._labels.plan import MAX_LABELS, AuditPlan, plan_audit
+from hcnb._checks import (
+    MAX_POINTS,
+    index_of,
+    one_of,
+    probability,
+    refuse,
+    warn_caller,
+    whole_number,
+)
+from hcnb._files import Location
+from hcnb._labels.audit import counted
+from hcnb._labels.classes import (
+    Classes,
+    checked_classes,
+    read_pool_labels,
+)
+from hcnb._labels.items import Items, is_default, plain
+from hcnb._labels.learner import HOW_TO_CORRECT, Fit, Learner, agree_only_by_chance
+from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger
+from hcnb._labels.plan import MAX_LABELS
+from hcnb._labels.rounds import Goal, Rounds, Rule, Run
 from hcnb._progress import progress
 
-FORMAT, VERSION = "hcnb-labels", 1
-Rule = Callable[[np.ndarray, np.ndarray, int, np.random.Generator], ArrayLike]
-_FIRST_LABELS, _GROWTH = 100, 0.2
-_MAX_ASKED = 500  # in one call of the oracle, so that an exception inside it loses few labels
 _AUDIT_SHARE = 0.35  # of a budget
-_DESIGN = (0.25, 0.4)  # mild, because active learning leaves few errors among the doubtful items
-_DELTA_SHARE = 0.15  # of what is left of delta, for each sequential audit
+_MAX_ASKED = 500  # in one call of the oracle, so that an exception inside it loses few labels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LabelledPool:
-    """`bound` covers the error of `predictions`, and so also the share of wrong `labels`."""
+    """`bound` covers the error of `predictions`, and `label_bound` the share of wrong `labels`."""
 
     labels: np.ndarray  # those bought, and else the final classifier's
     predictions: np.ndarray  # the final classifier's, on every item
     bought: np.ndarray  # indices, in the order that they were asked
     bound: float
+    label_bound: float
     meets_target: bool | None  # None with no target
     seed: int
-    _delta: float
+    _sentence: str
 
     def __repr__(self) -> str:
-        verdict = {None: "", True: " That meets the target.", False: " That misses the target."}
-        return (
-            f"With probability at least {percent(self._delta)}%, the final classifier's error on "
-            f"these {len(self.labels):,} items is at most {rounded(self.bound)}, "
-            f"and so is the share of wrong labels. This reads {len(self.bought):,} labels in all, "
-            f"and says nothing about unseen data.{verdict[self.meets_target]}"
-        )
+        return self._sentence
 
 
-def label_pool(
-    fit: Callable[[np.ndarray, np.ndarray], ArrayLike],
-    oracle: Callable[[np.ndarray], ArrayLike],
-    size: int,
-    budget: int | None = None,
-    target: float | None = None,
-    delta: float = 0.05,
-    seed: int | None = None,
-    *,
-    rule: str | Rule = "margin",
-    audit_labels: int | None = None,
-    known: Mapping[int, int] | None = None,
-    path: Location | None = None,
-) -> LabelledPool:
+class Pool:
     """A label for every item of a pool, with a bound on their error, from few true labels.
+
+    Have the items that `next` gives labelled, and `add` the labels, until `next` gives none. With
+    a `path`, the process may stop at any point, and the same call goes on from there.
 
     Parameters
     ----------
     fit : callable
-        `fit(indices, labels)` trains on those items, and returns `size` x classes scores.
-    oracle : callable
-        `oracle(indices)` returns their true classes, from 0, for up to 500 items at a time. No
-        item is asked twice.
+        `fit(indices, labels)` trains on those items, and returns `size` x classes scores. Its
+        labels are class numbers, from 0.
     size : int
         The number of items.
     budget, target : int and float
         The most labels to use in all, and the error to certify. It stops at whichever comes
         first, and needs at least one.
     delta : float
-        The probability that the bound fails.
+        The probability that the bounds fail.
     seed : int, optional
         Fresh unless given.
+    batch : int, optional
+        The fewest labels that are worth a round trip to the labellers. A batch is smaller only
+        where the training labels or the budget run out.
+    path : path, optional
+        A file for this pool alone, which keeps every batch, label and audit.
     rule : "margin", "random" or callable
         `rule(scores, unlabelled, count, rng)` returns up to `count` of the `unlabelled` indices.
     audit_labels : int, optional
         How much of the budget is kept for the audit; 35% by default.
     known : mapping, optional
         Labels that you already have, by index. They count towards the budget.
-    path : path, optional
-        A file for this pool alone, which keeps the labels and the audit in progress. The same call
-        goes on from it. With none, an exception or Ctrl-C saves a temporary one, and its message
-        names that file. The labels are also the exception's `.bought`.
+    classes : list, optional
+        The class of each column of the scores. Without it, labels are either class numbers, or
+        names that are numbered in the alphabetical order of those seen so far.
+    ids : `size` distinct integers or strings, optional
+        The file keeps them, and refuses a pool with others. Labels may then also come by id.
+    target_of : "classifier" or "labels"
+        Whether the target is for `bound`, or for the tighter `label_bound`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 5000)
+    >>> def fit(indices, labels):
+    ...     return np.outer(x - x[indices][labels == 0].max(), [-1, 1])
+    >>> pool = Pool(fit, 5000, budget=600, batch=200, seed=0)
+    >>> while indices := pool.next():
+    ...     pool.add({index: "warm" if x[index] > 0.3 else "cold" for index in indices})
+    >>> str(pool.result.labels[-1]), pool.result.label_bound < 0.02
+    ('warm', True)
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        size: int,
+        budget: int | None = None,
+        target: float | None = None,
+        delta: float = 0.05,
+        seed: int | None = None,
+        *,
+        batch: int | None = None,
+        path: Location | None = None,
+        rule: str | Rule = "margin",
+        audit_labels: int | None = None,
+        known: Mapping[int, Any] | pd.Series | None = None,
+        classes: Iterable[Any] = (),
+        ids: Iterable[int | str] | None = None,
+        target_of: str = "classifier",
+    ) -> None:
+        self._size = whole_number("size", size, maximum=MAX_POINTS)
+        self._goal = _checked_goal(self._size, budget, audit_labels, target, target_of, delta)
+        self._fit = fit
+        self._rule = rule if callable(rule) else one_of("rule", rule, ("margin", "random"))
+        self._batch = 1 if batch is None else whole_number("batch", batch)
+        seed = None if seed is None else whole_number("seed", seed, minimum=0)
+        declared = Classes()
+        for name in checked_classes(classes):
+            declared.add(name)
+
+        items = Items.checked(ids, self._size)
+        self._ledger = Ledger(POOL_FORMAT, items)
+        self._was_finished = False
+        if path is not None and not self._ledger.create_file(path):
+            self._ledger = Ledger.open(path, POOL_FORMAT)
+            self._check_reopened(items, seed)
+        with self._ledger.editing():
+            if not items.are_numbered and self._ledger.items.are_numbered:
+                self._ledger.rename(items)
+            if declared.names and declared.names != self._ledger.classes:
+                self._ledger.classes = declared.names
+                self._ledger.is_saved = False
+            self._add_known({} if known is None else known)
+            self._begin_run(secrets.randbits(53) if seed is None else seed)
+
+    # The run towards this goal. A file may hold runs towards other goals too.
+
+    def _stored_run(self) -> dict[str, Any] | None:
+        goal = self._goal._asdict()
+        return next((run for run in self._ledger.runs if run["goal"] == goal), None)
+
+    def _rounds(self, stored: dict[str, Any] | None = None) -> Rounds:
+        """It works on a copy, so a failing `fit` leaves the ledger's run as it was."""
+        stored = stored or self._stored_run()
+        if stored is None:
+            raise ValueError(f"{self._ledger.file} no longer holds this run: open it again")
+        run = Run(**stored)
+        run.chosen = list(run.chosen)
+        return Rounds(run, self._size, self._ledger.answers)
+
+    def _names(self) -> dict[str, str]:
+        return {"fit": _name_of(self._fit), "rule": _name_of(self._rule)}
+
+    def _begin_run(self, seed: int) -> None:
+        ledger = self._ledger
+        goal = self._goal
+        stored = self._stored_run()
+        if stored and stored["audit"]:
+            return
+        count = len(ledger.answers)
+        if count > goal.limit:
+            raise refuse("budget", goal.limit, f"at least the {count:,} labels already known")
+        if stored:
+            return
+        if ledger.runs and count == goal.limit < self._size:
+            raise ValueError(
+                f"{ledger.file} already has {count:,} labels, which leaves none of the budget for "
+                "a new audit: raise the budget, or repeat the earlier call for its result"
+            )
+        run = Run(
+            goal=goal._asdict(),
+            seed=str(seed),
+            names=self._names(),
+            delta_left=goal.delta,
+            audit_at=3 / (goal.target or 1),  # about half of the shortest audit
+            chosen=list(ledger.answers),
+        )
+        Rounds(run, self._size, ledger.answers).adopt(list(ledger.asked))
+        ledger.runs.append(vars(run))
+        ledger.is_saved = False
+
+    def _advance(self) -> Rounds:
+        """Go on until some labels are pending, or the run is finished."""
+        ledger = self._ledger
+        while True:
+            ledger.refresh()
+            before = self._stored_run()
+            rounds = self._rounds(before)
+            if rounds.pending or rounds.is_finished:
+                return rounds
+            # Training may take hours, so it runs outside the lock. If someone else has moved the
+            # run on by the time it ends, their step stands and ours is dropped.
+            rounds.advance(Learner(self._fit, self._size, ledger.classes), self._rule, self._batch)
+            with ledger.editing():
+                if before in ledger.runs:
+                    ledger.runs[ledger.runs.index(before)] = vars(rounds.run)
+                    ledger.is_saved = False
+
+    # Reopening a file
+
+    def _check_reopened(self, items: Items, seed: int | None) -> None:
+        ledger = self._ledger
+        if ledger.items.size != self._size:
+            raise ValueError(f"{ledger.file} is about a pool of {ledger.items.size:,} items")
+        both_have_ids = not (items.are_numbered or ledger.items.are_numbered)
+        if both_have_ids and not items.are_same(ledger.items):
+            raise ValueError(f"{ledger.file} is about other ids, or the same in another order")
+        stored = self._stored_run()
+        fit_is_alike = both_have_ids or self._fit is None or self._check_fresh_fit(stored)
+        if stored is None:
+            return
+        self._was_finished = self._rounds().is_finished
+        changed = [
+            role
+            for role, name in self._names().items()
+            if stored["names"].get(role, name) != name and self._fit is not None
+        ]
+        if self._was_finished and not fit_is_alike:
+            changed.append("fit")
+        if seed not in (None, int(stored["seed"])):
+            changed.append("seed")
+        if changed:
+            state = "its result stands" if self._was_finished else "it keeps its seed and its work"
+            others = " and ".join(sorted(set(changed)))
+            warn_caller(
+                f"{ledger.file} holds a run that began with another {others}, and {state}. To "
+                "start afresh, choose a new path, and pass the old labels as known."
+            )
+
+    def _check_fresh_fit(self, own: dict[str, Any] | None) -> bool:
+        """Refuse what looks like another pool. Returns whether `fit` repeats the stored classifier.
+
+        `fit` may be random, or go on from its last state, so only a gross difference is refused.
+        """
+        runs = [run for run in [own, *self._ledger.runs[::-1]] if run and run["classifier"]]
+        if not runs:
+            return True
+        rounds = self._rounds(runs[0])
+        trained_on = rounds.run.trained_on
+        learner = Learner(self._fit, self._size, self._ledger.classes)
+        try:
+            scores, classes = learner.scores(rounds.labels(trained_on))
+        except Exception as error:  # the file must still open, so that a label can be corrected
+            warn_caller(f"Could not check that {self._ledger.file} is about this pool: {error!r}")
+            return True
+        fresh = np.delete(np.array(classes, object)[scores.argmax(axis=1)], trained_on)
+        stored = np.delete(rounds.run.predictions(), trained_on)
+        if agree_only_by_chance(fresh, stored):
+            raise ValueError(
+                f"{self._ledger.file} seems to be about another pool, or this one in another "
+                "order: a fresh fit on its labels agrees with its classifier little better than "
+                "chance. If it is the same pool, open it once with fit=None and ids=, and pass "
+                "those ids from then on"
+            )
+        return np.array_equal(fresh, stored)
+
+    # Asking and answering
+
+    def next(self) -> list[int]:
+        """The indices to label, in increasing order. They stay next until they are answered.
+
+        The list is empty once the pool is done.
+        """
+        pending = self._advance().pending
+        with self._ledger.editing():
+            self._ledger.hand_out(pending)
+        return pending
+
+    def add(
+        self, labels: Mapping[Any, Any] | pd.Series, correct: bool = False, *, unasked: bool = False
+    ) -> None:
+        """Take true labels by index. If some are bad, the others are kept, and an error says so.
+
+        Parameters
+        ----------
+        labels : mapping or Series
+            Class numbers or names. "cannot-label" is the same as `skip`.
+        correct : bool
+            True lets a label replace an earlier one. The change is logged.
+        unasked : bool
+            True accepts labels for items that were never handed out.
+        """
+        self._add("labels", labels, correct, unasked)
+
+    def skip(self, indices: Iterable[int], correct: bool = False) -> None:
+        """Mark items that cannot be labelled. Each uses up a label, and counts as an error.
+
+        With `correct=True`, this withdraws any label that they have.
+        """
+        keys = [indices] if np.isscalar(indices) else list(indices)
+        with self._ledger.editing():
+            self._ledger.add(dict.fromkeys(self._positions("indices", keys)), correct)
+
+    @property
+    def answers(self) -> dict[int, Any]:
+        """Each label by index. It is None where an item cannot be labelled."""
+        self._ledger.refresh()
+        return dict(self._ledger.answers)
+
+    def _add(self, source: str, labels: Any, correct: bool = False, unasked: bool = False) -> None:
+        ledger = self._ledger
+        with ledger.editing():
+            pairs = ledger.read_by_id(source, labels, "labels", self._positions)
+            batch, problems = read_pool_labels(source, pairs, ledger)
+            if not unasked:
+                ledger.check_asked(batch, listed=[position for position, _ in pairs])
+            refused = set() if correct else set(ledger.contradictions(batch))
+            ledger.add({at: label for at, label in batch.items() if at not in refused}, correct)
+        if problems:
+            raise ValueError(problems[0])
+        if refused:
+            raise ledger.refusal({at: batch[at] for at in sorted(refused)})
+        self._warn_of_strange_class(batch)
+
+    def _add_known(self, known: Any) -> None:
+        ledger = self._ledger
+        pairs = ledger.read_by_id("known", known, "labels", self._positions)
+        batch, problems = read_pool_labels("known", pairs, ledger)
+        if problems:
+            raise ValueError(problems[0])
+        for correction in ledger.corrections:  # the same call must go on working after one
+            batch.pop(correction["position"], None)
+        stored = self._stored_run()
+        if stored and stored["audit"] and batch.keys() - ledger.answers.keys():
+            raise ValueError(f"{ledger.file} holds an audit, so known cannot add labels to it")
+        if differing := ledger.contradictions(batch):
+            raise ValueError(f"known and {ledger.file} give item {differing[0]} different labels")
+        ledger.add(batch)
+
+    def _positions(self, source: str, keys: list[Any]) -> list[int]:
+        """Keys are indices. They are ids if they are texts, or if only as ids were they asked."""
+        ledger = self._ledger
+        keys = [plain(key) for key in keys]
+        if not ledger.items.are_numbered:
+            are_asked_ids = set(keys) <= set(ledger.asked.values())
+            are_texts = any(isinstance(key, str) for key in keys)
+            if are_texts or (are_asked_ids and not set(keys) <= ledger.asked.keys()):
+                return ledger.positions(source, keys)
+        return [whole_number(f"an index of {source}", key, 0, self._size - 1) for key in keys]
+
+    def _warn_of_strange_class(self, batch: dict[int, Answer]) -> None:
+        """An audit's labels never reach `fit`, which would otherwise show up such a slip."""
+        classifier = (self._stored_run() or {}).get("classifier")
+        if not classifier or self._ledger.classes:
+            return
+        columns = max(2, len(classifier["classes"]))
+        for position, label in batch.items():
+            if isinstance(label, int) and label >= columns:
+                warn_caller(
+                    f"Item {position} has the label {label}, but fit has given scores for only "
+                    f"{columns} classes. If that is a slip, {HOW_TO_CORRECT}."
+                )
+                return
+
+    # The result
+
+    @property
+    def result(self) -> LabelledPool:
+        """The labels and their bounds, once `next` gives no more indices."""
+        rounds = self._advance()
+        if rounds.pending:
+            raise ValueError(
+                f"the pool is not done: it waits for {counted(len(rounds.pending), 'label')}, "
+                "whose indices next() gives"
+            )
+        ledger = self._ledger
+        labels = rounds.labels(rounds.run.chosen)
+        never_asked = [item for item in ledger.answers if item not in ledger.asked]
+        bought = [item for item in [*never_asked, *ledger.asked] if item in labels]
+        predictions = rounds.run.predictions()
+        filled = predictions.copy()
+        filled[list(labels)] = list(labels.values())
+        return LabelledPool(
+            labels=np.array(filled.tolist()),
+            predictions=np.array(predictions.tolist()),
+            bought=np.array(bought, np.int64),
+            bound=rounds.bound,
+            label_bound=rounds.label_bound,
+            meets_target=rounds.meets_target,
+            seed=int(rounds.run.seed),
+            _sentence=self._sentence(rounds, len(bought)),
+        )
+
+    def _sentence(self, rounds: Rounds, bought: int) -> str:
+        # Someone who audits again and again may stop at the first lucky bound. So every run that
+        # ever began an audit counts against the probability.
+        deltas = [
+            run["goal"]["delta"]
+            for run in self._ledger.runs
+            if run["audit"] or run["delta_left"] < run["goal"]["delta"]
+        ]
+        spent = min(1.0, float(sum(Decimal(repr(delta)) for delta in deltas)))
+        labels = f"{bought:,} labels in all"
+        if self._ledger.corrections:
+            labels += f", after {counted(len(self._ledger.corrections), 'correction')}"
+        sentences = [
+            f"With probability at least {percent(spent)}%, the final classifier's error on these "
+            f"{self._size:,} items is at most {rounded(rounds.bound)}, and the share of wrong "
+            f"labels is at most {rounded(rounds.label_bound)}.",
+            f"This reads {labels}, and says nothing about unseen data.",
+        ]
+        if len(deltas) > 1:
+            sentences.append(
+                f"The file has been audited under {len(deltas)} different settings, which have "
+                f"spent a delta of {spent:g} in all."
+            )
+        if skipped := len(rounds.run.chosen) - bought:
+            sentences.append(f"Items that cannot be labelled count as errors: {skipped:,}.")
+        if rounds.meets_target is not None:
+            subject = "The second bound" if self._goal.target_of == "labels" else "That"
+            sentences.append(
+                f"{subject} {'meets' if rounds.meets_target else 'misses'} the target."
+            )
+        if self._was_finished:
+            sentences.append(
+                "This is a stored result: the classifier comes from an earlier call's fit, rule "
+                "and seed."
+            )
+        return " ".join(sentences)
+
+    def _rescue(self, error: BaseException) -> None:
+        """Say on an exception where the labels are, after saving them somewhere if need be."""
+        ledger = self._ledger
+        vars(error)["bought"] = dict(ledger.answers)
+        if not ledger.answers:
+            return
+        spare = Path(tempfile.gettempdir(), f"hcnb-labels-{secrets.token_hex(4)}.json")
+        file = ledger.file if ledger.file and ledger.is_saved else None
+        if file is None:
+            with suppress(OSError):
+                ledger.save_copy(spare)
+                file = spare
+        where = "could not be saved: they are this exception's .bought"
+        if file:
+            where = f"are kept: to go on, repeat the call with path={str(file)!r}"
+        error.add_note(f"The {len(ledger.answers):,} labels bought so far {where}")
+
+
+def label_pool(
+    fit: Fit,
+    oracle: Callable[[np.ndarray], Any],
+    size: int,
+    budget: int | None = None,
+    target: float | None = None,
+    delta: float = 0.05,
+    seed: int | None = None,
+    *,
+    batch: int | None = None,
+    path: Location | None = None,
+    rule: str | Rule = "margin",
+    audit_labels: int | None = None,
+    known: Mapping[int, Any] | pd.Series | None = None,
+    classes: Iterable[Any] = (),
+    ids: Iterable[int | str] | None = None,
+    target_of: str = "classifier",
+) -> LabelledPool:
+    """Run a `Pool` to its end, where a function can give the labels at once.
+
+    Without a `path`, an exception or Ctrl-C saves a temporary file, and its message names that
+    file. The labels are also the exception's `.bought`.
+
+    Parameters
+    ----------
+    oracle : callable
+        `oracle(indices)` returns their true classes: in that order, or in a mapping or Series by
+        index. It gets them in increasing order, and up to 500 at a time unless `batch` is given.
+    others
+        As for `Pool`.
 
     Returns
     -------
     LabelledPool
-        With `.labels`, `.predictions`, `.bought`, `.bound`, `.meets_target` and `.seed`.
+        With `.labels`, `.predictions`, `.bought`, `.bound`, `.label_bound`, `.meets_target` and
+        `.seed`.
 
     Examples
     --------
@@ -108,245 +501,81 @@ def label_pool(
     >>> len(result.bought), result.bound < 0.02
     (600, True)
     """
-    size, delta = whole_number("size", size, maximum=MAX_POINTS), probability("delta", delta)
-    if budget is None and target is None:
-        raise ValueError("label_pool needs a budget, a target or both")
-    target = None if target is None else probability("target", target)
-    seed = None if seed is None else whole_number("seed", seed, minimum=0)
-    limit = size if budget is None else min(size, whole_number("budget", budget, minimum=2))
-    reserve = 0 if budget is None else min(MAX_LABELS, math.ceil(_AUDIT_SHARE * limit), limit - 1)
-    if audit_labels is not None:
-        if budget is None:
-            raise refuse("audit_labels", audit_labels, "left out where there is no budget")
-        reserve = whole_number("audit_labels", audit_labels, maximum=min(MAX_LABELS, limit - 1))
-    if not callable(rule):
-        one_of("rule", rule, ("margin", "random"))
-    file = None if path is None else Path(path).expanduser()
-    with progress("Labels", total=budget and limit, unit="label") as bar:
-        run = _Run(fit, oracle, size, rule, file, bar, limit, reserve, target)
-        run.resume({} if known is None else known, delta, seed)
+    pool = Pool(
+        fit,
+        size,
+        budget,
+        target,
+        delta,
+        seed,
+        batch=batch,
+        path=path,
+        rule=rule,
+        audit_labels=audit_labels,
+        known=known,
+        classes=classes,
+        ids=ids,
+        target_of=target_of,
+    )
+    with progress("Labels", total=budget and pool._goal.limit, unit="label") as bar:
         try:
-            bound = run.finish()
+            while pending := pool.next():
+                _ask(oracle, pending if batch else pending[:_MAX_ASKED], pool)
+                bar.update(len(pool.answers) - bar.n)
+            return pool.result
         except BaseException as error:
-            run.rescue(error)
+            pool._rescue(error)
             raise
-    bought, labels = run.arrays()
-    filled = run.predictions.copy()
-    filled[bought] = labels
-    meets_target = None if target is None else bound <= target
-    return LabelledPool(
-        filled, run.predictions, bought, bound, meets_target, run.state["seed"], delta
+
+
+def _ask(oracle: Callable[[np.ndarray], Any], indices: list[int], pool: Pool) -> None:
+    answer = oracle(np.array(indices))
+    if isinstance(answer, pd.DataFrame) and answer.shape[1] == 1:
+        answer = answer.iloc[:, 0]
+    index = index_of(answer)
+    has_own_index = index is not None and not is_default(index)
+    names = [indices, pool._ledger.ids(indices)]
+    is_by_key = has_own_index and any(index.isin(keys).all() for keys in names)
+    if not (is_by_key or isinstance(answer, Mapping)):
+        is_sequence = hasattr(answer, "__len__") and not isinstance(answer, str | set | frozenset)
+        if not is_sequence or getattr(answer, "ndim", 1) == 0 or len(answer) != len(indices):
+            raise refuse("oracle's answer", answer, f"{len(indices)} labels, one for each index")
+        if has_own_index:
+            warn_caller(
+                "The index of the oracle's answer does not name the items that were asked, so its "
+                "labels are read in the order of the indices, which is increasing. If that is "
+                "their order, return .to_numpy(). If the index holds ids, pass them as ids=."
+            )
+        answer = dict(zip(indices, answer if index is None else answer.to_numpy(), strict=True))
+    pool._add("oracle", answer)
+    if missing := sorted(set(indices) - pool.answers.keys()):
+        raise ValueError(f"oracle gives no label for item {missing[0]}")
+
+
+def _checked_goal(
+    size: int, budget: Any, audit_labels: Any, target: Any, target_of: str, delta: float
+) -> Goal:
+    if budget is None and target is None:
+        raise ValueError("a pool needs a budget, a target or both")
+    limit = size
+    reserve = 0
+    if budget is not None:
+        limit = min(size, whole_number("budget", budget, minimum=2))
+        most = min(MAX_LABELS, limit - 1)
+        reserve = min(most, math.ceil(_AUDIT_SHARE * limit))
+        if audit_labels is not None:
+            reserve = whole_number("audit_labels", audit_labels, maximum=most)
+    elif audit_labels is not None:
+        raise refuse("audit_labels", audit_labels, "left out where there is no budget")
+    one_of("target_of", target_of, ("classifier", "labels"))
+    if target is None:
+        return Goal(limit, reserve, None, "classifier", probability("delta", delta))
+    return Goal(
+        limit, reserve, probability("target", target), target_of, probability("delta", delta)
     )
 
 
-def margins_of(scores: np.ndarray) -> np.ndarray:
-    top = np.partition(scores, -2, axis=1)[:, -2:]
-    return top[:, 1] - top[:, 0]
-
-
-def fixed_audit(margins: np.ndarray, count: int, labelled: np.ndarray, seed: int) -> AuditPlan:
-    return plan_audit(margins, count, labelled, seed, design=_DESIGN)
-
-
-@dataclass
-class _Run:
-    fit: Callable[[np.ndarray, np.ndarray], ArrayLike]
-    oracle: Callable[[np.ndarray], ArrayLike]
-    size: int
-    rule: str | Rule
-    file: Path | None
-    bar: tqdm
-    limit: int  # of all the labels
-    reserve: int  # for the last audit
-    target: float | None
-
-    def resume(self, known: Mapping[int, int], delta: float, seed: int | None) -> None:
-        """An interrupted audit is replayed, so that it costs neither more labels nor more delta."""
-        settings = [self.limit, self.reserve, self.target, delta]
-        self.state: dict[str, Any] = {
-            "settings": settings,
-            "seed": secrets.randbits(53) if seed is None else seed,
-            "delta_left": delta,
-            "audit_at": 3 / (self.target or 1),  # about half of the shortest audit
-            "frozen": None,  # the classifier under audit
-        }
-        self.answers: dict[int, int] = {}
-        if self.file and self.file.exists():
-            saved = parse_document(self.file, {FORMAT: VERSION})
-            if saved["size"] != self.size:
-                raise ValueError(f"{self.file} is about a pool of {saved['size']:,} items")
-            self.answers = dict(saved["labels"])
-            if saved["state"]["settings"] == settings:
-                self.state = saved["state"]
-        self._add_known(known)
-        frozen = self.state["frozen"]
-        self.bought = dict([*self.answers.items()][: frozen["labels"] if frozen else None])
-        self.bar.update(len(self.bought))
-        self._save(self.file)  # so that a folder which cannot be written costs no label
-
-    def _add_known(self, known: Mapping[int, int]) -> None:
-        if not hasattr(known, "items"):
-            raise ValueError(f"known is a {type(known).__name__}: it must map indices to labels")
-        for key, value in known.items():
-            index = whole_number("an index of known", key, 0, self.size - 1)
-            label = _class_index("known", value)
-            if self.state["frozen"] and index not in self.answers:
-                raise ValueError(f"{self.file} holds an audit, so known cannot add labels to it")
-            if self.answers.setdefault(index, label) != label:
-                raise ValueError(f"known and {self.file} give item {index} different labels")
-        if (count := len(self.answers)) > self.limit:
-            raise refuse("budget", self.limit, f"at least the {count:,} labels already known")
-
-    def finish(self) -> float:
-        """Train in rounds, with sequential audits between them if there is a target."""
-        training, target, state = self.limit - self.reserve, self.target, self.state
-        is_one_round = self.rule == "random" and target is None
-        first = training if is_one_round else min(_FIRST_LABELS, math.ceil(training / 3))
-        self._buy(self._select(first - len(self.bought), "random"))
-        while True:
-            self._fit()
-            if len(self.bought) >= training:
-                return self._last_audit()
-            if target is not None and len(self.bought) >= state["audit_at"]:
-                audit = self._sequential_audit(target, training)
-                if audit.verdict == "certified" or len(self.bought) == self.limit < self.size:
-                    return audit.upper
-                wait = 2 if audit._forecast()[0] > 3 * target else 1.3
-                left = (1 - _DELTA_SHARE) * state["delta_left"]
-                state.update(delta_left=left, audit_at=wait * len(self.bought), frozen=None)
-                self._fit()  # its labels are training labels now
-            count = min(math.ceil(_GROWTH * len(self.bought)), training - len(self.bought))
-            self._buy(self._select(count, self.rule))
-
-    def _freeze(self) -> tuple[np.ndarray, dict[int, bool], int]:
-        """Keep the classifier for an audit. Returns its margins, its known errors and a seed."""
-        self.state["frozen"] = frozen = self.state["frozen"] or {
-            "labels": len(self.bought),
-            "predictions": encode(self.predictions),
-            "margins": encode(margins_of(self.scores), "<f8"),
-        }
-        self._save(self.file)
-        margins = decode(frozen["margins"], "<f8")
-        errors = {n: bool(label != self.predictions[n]) for n, label in self.bought.items()}
-        return margins, errors, int(self._stream(b"audit").integers(2**53))
-
-    def _sequential_audit(self, target: float, training: int) -> Audit:
-        """It is abandoned when finishing looks dearer than more training and another audit."""
-        margins, errors, seed = self._freeze()
-        delta = _DELTA_SHARE * self.state["delta_left"]
-        audit = Audit(margins, None, target, delta, seed, known=errors)
-        shortest = audit.labels_needed or 0
-        affordable = 0.5 * len(self.bought) + 3 * shortest
-        while audit.verdict != "certified" and len(self.bought) < self.limit:
-            needed = audit._forecast(forgiven=1)[1]  # one early error should not end it
-            is_dear = audit.verdict == "refuted" or needed is None or needed > affordable
-            if is_dear and len(self.bought) <= training:
-                break
-            count = max(10, shortest // 20, min(audit.labels // 4, (needed or 0) // 2))
-            asked = np.array(audit.next(min(count, self.limit - len(self.bought))))
-            wrong = self._buy(asked) != self.predictions[asked]
-            audit.record(dict(zip(asked.tolist(), wrong.tolist(), strict=True)))
-        return audit
-
-    def _last_audit(self) -> float:
-        margins, errors, seed = self._freeze()
-        known, count = sum(errors.values()), min(MAX_LABELS, self.limit - len(self.bought))
-        if not count:
-            return (known + self.size - len(self.bought)) / self.size
-        plan = fixed_audit(margins, count, self.arrays()[0], seed)
-        wrong = self._buy(plan.indices) != self.predictions[plan.indices]
-        return plan.bound(wrong, known, self.state["delta_left"])
-
-    def _stream(self, purpose: bytes) -> np.random.Generator:
-        """Keyed on the items bought so far: no audit may reuse the draws that chose any of them."""
-        key = *purpose, *bytes.fromhex(array_digest(self.arrays()[0]))
-        return np.random.default_rng(np.random.SeedSequence(self.state["seed"], spawn_key=key))
-
-    def _select(self, count: int, rule: str | Rule) -> np.ndarray:
-        if count <= 0:
-            return np.empty(0, np.int64)
-        rng = self._stream(b"selection")
-        unlabelled = rng.permutation(np.delete(np.arange(self.size), self.arrays()[0]))
-        picked = unlabelled[:count]
-        if rule == "margin":  # half of the nearest, which are then less alike
-            nearest = np.argsort(margins_of(self.scores[unlabelled]), kind="stable")[: 2 * count]
-            picked = unlabelled[np.sort(nearest)[:count]]
-        elif callable(rule):
-            picked = as_array("the rule's result", rule(self.scores, unlabelled.copy(), count, rng))
-            usable = len(np.intersect1d(picked, unlabelled))
-            if picked.shape != (usable,) or usable > count:
-                raise ValueError(f"rule must return at most {count} distinct unlabelled indices")
-        others = unlabelled[~np.isin(unlabelled, picked)]
-        return np.append(picked.astype(np.int64), others[: count - len(picked)])
-
-    def _buy(self, indices: np.ndarray) -> np.ndarray:
-        new = [index for index in indices.tolist() if index not in self.answers]
-        self.bar.update(len(indices) - len(new))
-        for start in range(0, len(new), _MAX_ASKED):
-            self._ask(asked := new[start : start + _MAX_ASKED])
-            self._save(self.file)
-            self.bar.update(len(asked))
-        self.bought.update((index, self.answers[index]) for index in indices.tolist())
-        return np.array([self.answers[index] for index in indices.tolist()])
-
-    def _ask(self, indices: list[int]) -> None:
-        answer: Any = self.oracle(np.array(indices))
-        if (index := index_of(answer)) is not None and sorted(index) == sorted(indices):
-            answer = answer.loc[indices]
-        labels = answer.to_numpy() if index is not None else answer
-        if not hasattr(labels, "__len__") or len(labels) != len(indices):
-            raise refuse("oracle's answer", answer, f"{len(indices)} labels, one for each index")
-        for item, label in zip(indices, labels, strict=True):
-            with suppress(ValueError):  # one bad label must not lose the others
-                self.answers[item] = _class_index("oracle", label)
-        for item, label in zip(indices, labels, strict=True):
-            if item not in self.answers:
-                _class_index(f"oracle, for item {item},", label)
-
-    def _fit(self) -> None:
-        if frozen := self.state["frozen"]:
-            self.predictions = decode(frozen["predictions"]).astype(np.int64)
-            return
-        scores = as_array("fit's result", self.fit(*self.arrays()))
-        classes = max(2, 1 + max(self.bought.values()))
-        if scores.ndim != 2 or len(scores) != self.size or scores.shape[1] < classes:
-            raise ValueError(
-                f"fit returns shape {scores.shape}: it must return {self.size:,} rows, with a "
-                f"column for every class (at least {classes}), even one that it has not yet seen"
-            )
-        if scores.dtype.kind not in "biuf" or not (scores < np.inf).all():
-            raise ValueError("fit returns NaN, infinity or something else than numbers as scores")
-        self.scores = np.maximum(scores, -1e300, dtype=float)  # a copy, with no log of 0
-        self.predictions = self.scores.argmax(axis=1)
-
-    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array([*self.bought], np.int64), np.array([*self.bought.values()], np.int64)
-
-    def _save(self, file: Path | None) -> None:
-        if file:
-            labels = [*(self.bought | self.answers).items()]
-            content = {"size": self.size, "labels": labels, "state": self.state}
-            dump_document(FORMAT, VERSION, content, file)
-
-    def rescue(self, error: BaseException) -> None:
-        vars(error)["bought"] = dict(self.answers)
-        if not self.answers:
-            return
-        where = "could not be saved: they are this exception's .bought"
-        for file in filter(
-            None,
-            [self.file, Path(tempfile.gettempdir(), f"hcnb-labels-{secrets.token_hex(4)}.json")],
-        ):
-            with suppress(OSError):
-                self._save(file)
-                where = f"are kept: to go on, repeat the call with path={str(file)!r}"
-                break
-        error.add_note(f"The {len(self.answers):,} labels bought so far {where}")
-
-
-def _class_index(source: str, label: Any) -> int:
-    with suppress(TypeError, ValueError, RuntimeError):
-        value = label.item() if hasattr(label, "item") else label
-        if not np.ma.is_masked(label) and value >= 0 and value % 1 == 0:
-            return int(value)
-    raise ValueError(f"{source} gives the label {label}: it must be a class index, from 0")
+def _name_of(function: Any) -> str:
+    if isinstance(function, str):
+        return function
+    return getattr(function, "__qualname__", type(function).__qualname__)

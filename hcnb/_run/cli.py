@@ -1,7 +1,6 @@
 """The `hcnb` command."""
 
 import argparse
-import json
 import signal
 import sys
 import threading
@@ -10,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hcnb import __version__, _files
-from hcnb._checks import one_line
+from hcnb._checks import one_line, probability
 from hcnb._files import atomic_write
 
 
@@ -41,34 +40,63 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_audit(parser: argparse.ArgumentParser) -> None:
     steps = parser.add_subparsers(dest="step", required=True)
-    start, ask, add, status = (
-        steps.add_parser(name, allow_abbrev=False, help=text, description=text)
-        for name, text in {
-            "start": "begin an audit of a frozen model's predictions",
-            "next": "write the next ids to label",
-            "add": "take a labelled batch, and print the status",
-            "status": "print the bounds and the verdict",
-        }.items()
-    )
-    columns = "with the columns id, prediction and confidence"
-    start.add_argument("predictions", metavar="PREDICTIONS.csv", type=Path, help=columns)
-    for step in start, ask, add, status:
-        step.add_argument("state", metavar="STATE.json", type=Path, help="keeps the audit")
-    start.add_argument("--target", metavar="T", type=float, help="the error to certify, as 0.05")
-    start.add_argument("--delta", metavar="D", type=float, default=0.05, help="default: 0.05")
+
+    def step(name: str, text: str) -> argparse.ArgumentParser:
+        return steps.add_parser(name, allow_abbrev=False, help=text, description=text)
+
+    start = step("start", "begin an audit of a frozen model's predictions")
+    ask = step("next", "write the next ids to label")
+    add = step("add", "take labelled batches, and print the status")
+    status = step("status", "print the bounds and the verdict")
+    report = step("report", "write one HTML page for a reviewer")
+
+    text = "a .xlsx or CSV file with the columns id, prediction and confidence"
+    start.add_argument("predictions", metavar="PREDICTIONS", type=Path, help=text)
+    for each in start, ask, add, status, report:
+        each.add_argument("state", metavar="STATE", type=Path, help="the audit's JSON file")
+
+    text = "what to certify: 'error<=0.05', 'precision>=0.8', 'recall>=0.7', 'f1>=0.75' or "
+    text += "'fpr<=0.01', in quotes and with your own target; repeat it for more"
+    start.add_argument("--require", metavar="TEXT", action="append", default=[], help=text)
+    start.add_argument("--target", metavar="T", type=float, help="short for --require 'error<=T'")
+    text = "the class that precision, recall, f1 and fpr are about"
+    start.add_argument("--positive", metavar="CLASS", help=text)
+    text = "a column of groups, in each of which every requirement must hold; repeat it for more"
+    start.add_argument("--by", metavar="COL", action="append", default=[], help=text)
+    text = "the probability of a wrong verdict (default: 0.05)"
+    start.add_argument("--delta", metavar="D", type=float, default=0.05, help=text)
     start.add_argument("--seed", metavar="S", type=int, help="default: a fresh one; never reuse it")
-    start.add_argument("--known", metavar="LABELS.csv", type=Path, help="labels that you have")
-    ask.add_argument("count", metavar="COUNT", type=_count)
-    for step in ask, add:
-        columns = "with the columns id and label; write cannot-label where there is none"
-        step.add_argument("batch", metavar="BATCH.csv", type=Path, help=columns)
-    for step in start, add:
+    text = "a file of labels that you already have"
+    start.add_argument("--known", metavar="LABELS", type=Path, help=text)
+
+    ask.add_argument("count", metavar="COUNT", type=_count, help="how many ids")
+    ask.add_argument("batch", metavar="BATCH", type=Path, help="a .xlsx or CSV file to write")
+
+    text = "with the columns id and label; write cannot-label where there is none"
+    add.add_argument("batches", metavar="FILE", type=Path, nargs="+", help=text)
+    text = "let these labels replace earlier ones; each change is logged"
+    add.add_argument("--correct", action="store_true", help=text)
+    text = "accept labels for items that were never handed out"
+    add.add_argument("--unasked", action="store_true", help=text)
+
+    for each, columns in (
+        (start, ("id", "prediction", "confidence", "label")),
+        (add, ("id", "label")),
+    ):
         text = "a class that the model never predicts; repeat it for more"
-        step.add_argument("--class", dest="classes", metavar="NAME", action="append", help=text)
-    status.add_argument("--json", action="store_true", help="print the numbers as JSON")
+        each.add_argument(
+            "--class", dest="classes", metavar="NAME", action="append", default=[], help=text
+        )
+        for column in columns:
+            text = f"the column of each {column}, if it has another name"
+            each.add_argument(f"--{column}", metavar="COL", help=text)
+
+    status.add_argument("--json", action="store_true", help="print everything as JSON")
+    status.add_argument("--check", action="store_true", help="exit with 1 unless it is certified")
     text = "declare that the pool is an independent sample which played no part in training or "
     text += "choosing the model, and also bound the error on unseen data"
     status.add_argument("--independent-sample", action="store_true", help=text)
+    report.add_argument("page", metavar="REPORT.html", type=Path, help="the page to write")
 
 
 def _count(text: str) -> int:
@@ -96,8 +124,7 @@ def _act(arguments: argparse.Namespace) -> int:
         _copy_shipped(arguments.folder.expanduser())
         return 0
     if arguments.command == "audit":
-        print(_audit(arguments))
-        return 0
+        return _audit(arguments)
     from hcnb._run import notebooks, plan, runner  # Dask and Jupyter take seconds to load
 
     flags = {"output_dir": arguments.out, "data_dir": arguments.data}
@@ -113,25 +140,47 @@ def _act(arguments: argparse.Namespace) -> int:
     return 0 if runner.run(checked, arguments.workers, arguments.scheduler) else 1
 
 
-def _audit(given: argparse.Namespace) -> str:
-    from hcnb._labels import spreadsheets
+def _audit(given: argparse.Namespace) -> int:
+    from hcnb._labels import commands, report
 
     if given.step == "start":
-        settings = {name: getattr(given, name) for name in ("target", "delta", "seed")}
-        files = given.predictions, given.state, given.known
-        return spreadsheets.start(*files, given.classes or (), **settings)
-    if given.step == "next":
-        count = spreadsheets.write_batch(given.state, given.count, given.batch)
-        return f"Wrote {count:,} ids to {given.batch}."
-    if given.step == "add":
-        return spreadsheets.add(given.state, given.batch, given.classes or ())
-    audit = spreadsheets.load(given.state)
-    names = "upper", "lower", "labels", "verdict", "labels_needed"
-    numbers, text = {name: getattr(audit, name) for name in names}, str(audit)
-    if given.independent_sample:
-        unseen = audit.holdout_bound(independent_sample=True)
-        numbers["unseen_upper"], text = unseen.upper, f"{text}\nAs a separate claim: {unseen}"
-    return json.dumps(numbers) if given.json else text
+        print(_start_audit(given))
+    elif given.step == "next":
+        print(commands.write_batch(given.state, given.count, given.batch))
+    elif given.step == "add":
+        columns = {"id": given.id, "label": given.label}
+        flags = {"correct": given.correct, "unasked": given.unasked}
+        print(commands.add(given.state, given.batches, columns, given.classes, **flags))
+    elif given.step == "report":
+        report.write_page(commands.load(given.state), given.page)
+        print(f"Wrote {given.page}.")
+    else:
+        audit = commands.load(given.state)
+        print(report.status(audit, given.json, given.independent_sample))
+        if given.check and audit.verdict != "certified":
+            return 1
+    return 0
+
+
+def _start_audit(given: argparse.Namespace) -> str:
+    from hcnb._labels import commands
+
+    require = list(given.require)
+    if given.target is not None:
+        require.append(f"error<={probability('target', given.target)}")
+    return commands.start(
+        given.predictions,
+        given.state,
+        columns={"id": given.id, "prediction": given.prediction, "confidence": given.confidence},
+        by=given.by,
+        known=given.known,
+        label_column=given.label,
+        classes=given.classes,
+        require=require,
+        positive=given.positive,
+        delta=given.delta,
+        seed=given.seed,
+    )
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from torch import nn
 
 from hcnb._bounds.coreset import frank_wolfe
 from hcnb._files import array_digest
-from hcnb._labels.pool import fixed_audit, label_pool, margins_of
+from hcnb._labels.pool import label_pool
+from hcnb._labels.rounds import fixed_audit, margins_of
 from hcnb._posterior.losses import loss_matrix
 from hcnb._posterior.noise import Stream, generator
 from hcnb._posterior.posterior import fit_posterior

@@ -1,79 +1,100 @@
-"""The sequential audit: the labels that it takes on recorded pools, and its speed at 10 million.
+"""How many labels a sequential audit takes to certify a requirement, checked after each label.
 
-python -m tests.benchmarks.sequential
-python -m tests.benchmarks.sequential choose    # compares weights and bets on other pools
+python -m tests.benchmarks.sequential [FOLDER]
+
+FOLDER may hold cifar10.npz: public predictions, with the arrays label, prediction and confidence.
 """
 
+import bisect
 import sys
-from unittest import mock
+from pathlib import Path
 
 import numpy as np
 
 import hcnb
 from hcnb import _files
-from hcnb._labels import audit as audit_module
 from hcnb.experiments._records import read_record
-from tests.benchmarks.measuring import measured, show, timed
+from tests.benchmarks.measuring import show
 
-AUDITS, STEP = 300, 10
-CASES = [("mnist", 0.05, 560), ("mnist", 0.04, 2050), ("cifar100", 0.55, 430)]
-MAX_START_SECONDS, MAX_MB, MAX_BATCH_SECONDS = 10, 1000, 1
+AUDITS = 300
 
 
-def unlabelled_pool(dataset, labels):
-    (file,) = _files.RECORDS.glob(f"{dataset}_*_labels{labels}_*_draws7000_seed0.npz")
+def rare_pool(seed=0):
+    """200,000 items, of which 1% are positive. Returns predictions, confidences and labels."""
+    rng = np.random.default_rng(seed)
+    labels = rng.random(200_000) < 0.01
+    scores = rng.normal(size=200_000) + 4 * labels
+    return scores > 3.15, abs(scores - 3.15), labels
+
+
+def recorded_pool(dataset):
+    """The unlabelled points of a 10,000-label record, which says only where the network errs."""
+    (file,) = _files.RECORDS.glob(f"{dataset}_*_labels10000_*_draws7000_seed0.npz")
     pool = read_record(file).pool
-    return pool.confidence[~pool.labelled], pool.wrong[~pool.labelled]
+    wrong = pool.wrong[~pool.labelled]
+    return np.zeros(len(wrong), bool), pool.confidence[~pool.labelled], wrong
 
 
-def labels_to_certify(confidence, wrong, target, seed):
-    """Checked after every STEP labels. Past 500, after every 2% more."""
-    audit, count = hcnb.Audit(confidence, target=target, seed=seed), 0
+def public_pool(file):
+    with np.load(file) as arrays:
+        return arrays["prediction"], arrays["confidence"], arrays["label"]
+
+
+def first_crossing(audit, labels):
+    """The first count of labels at which the bets reject the target. No verdict comes sooner."""
+    order = audit._order.positions.tolist()
+
+    def has_crossed(count):
+        (row,) = audit._find({at: str(labels[at]) for at in order[:count]}).rows
+        if row.metric == "error":
+            return row.sample.shows_below(row.target * len(order), row.delta)
+        return row._certifies(row.target)
+
+    enough = 256
+    while enough < len(order) and not has_crossed(enough):
+        enough *= 2
+    return bisect.bisect_left(range(min(enough, len(order))), True, key=has_crossed)
+
+
+def labels_to_certify(pool, requirement, seed):
+    """A refuted audit counts as the whole pool."""
+    predictions, confidence, labels = pool
+    positive = None if requirement.startswith("error") else True
+    audit = hcnb.ClassifierAudit(
+        predictions,
+        confidence,
+        require=requirement,
+        positive=positive,
+        classes=np.unique(labels),
+        seed=seed,
+    )
+    count = first_crossing(audit, labels)
     while audit.verdict == "open":
-        step = max(STEP, count // 50)
-        audit.record({key: wrong[key] for key in audit.next(step)})
-        count += step
-    return audit.labels if audit.verdict == "certified" else len(wrong)
+        audit.add({item: labels[item] for item in audit.next(count)})
+        count = 1
+    return audit.labels if audit.verdict == "certified" else len(labels)
 
 
-def mean_labels(pool, target, audits):
-    return np.mean([labels_to_certify(*pool, target, seed) for seed in range(audits)])
-
-
-def choose():
+def main(folder):
+    cases = [
+        ("rare", rare_pool(), "recall>=0.7", 5200),
+        ("rare", rare_pool(), "f1>=0.75", 2800),
+        ("MNIST", recorded_pool("mnist"), "error<=0.05", 540),
+        ("MNIST", recorded_pool("mnist"), "error<=0.04", 2050),
+        ("CIFAR-100", recorded_pool("cifar100"), "error<=0.55", 390),
+    ]
+    if folder:
+        cifar10 = public_pool(Path(folder) / "cifar10.npz")
+        cases.append(("CIFAR-10", cifar10, "error<=0.1", 400))
+        cases.append(("CIFAR-10", cifar10, "error<=0.085", 1080))
     rows = []
-    for dataset, labels, target in (
-        ("mnist", 3000, 0.08),
-        ("mnist", 30000, 0.04),
-        ("cifar100", 4000, 0.65),
-    ):
-        pool, row = (
-            unlabelled_pool(dataset, labels),
-            {"pool": f"{dataset} {labels}", "target": target},
-        )
-        for extra in 0, 2, 5:
-            weights = 1 + extra * np.exp(-np.arange(256) / 256 / 0.05)
-            with mock.patch.object(audit_module, "rank_weights", lambda _, w=weights: w):
-                row[f"extra weight {extra}"] = mean_labels(pool, target, 60)
-        for bets in (0.3, 0.3, 0.3, 0.1), (0.1, 0.2, 0.3, 0.4):
-            with mock.patch.object(audit_module, "bet_weights", lambda _, w=bets: w):
-                row[f"bets {bets}"] = mean_labels(pool, target, 60)
-        rows.append(row)
-    show(rows, ".4g")
-
-
-def measure():
-    confidence = np.random.default_rng(0).random(10**7)
-    audit, start, peak = measured(hcnb.Audit, confidence, target=0.05)
-    _, batch = timed(lambda: (audit.record(dict.fromkeys(audit.next(1000), False)), str(audit)))
-    print(f"10 million items: start {start:.1f} s and {peak:.0f} MB; a batch {batch:.2f} s")
-    met = start < MAX_START_SECONDS and peak < MAX_MB and batch < MAX_BATCH_SECONDS
-    for dataset, target, most in CASES:
-        labels = mean_labels(unlabelled_pool(dataset, 10000), target, AUDITS)
-        print(f"{dataset}, to certify {target}: {labels:,.0f} labels (target {most:,})", flush=True)
-        met &= labels <= most
-    return 0 if met else "A target was missed."
+    for name, pool, requirement, most in cases:
+        counts = [labels_to_certify(pool, requirement, seed) for seed in range(AUDITS)]
+        measured = {"labels": np.mean(counts), "standard error": np.std(counts) / AUDITS**0.5}
+        rows.append({"pool": name, "requirement": requirement, **measured, "target": most})
+    show(rows, ",.0f")
+    return 0 if all(row["labels"] <= row["target"] for row in rows) else "A target was missed."
 
 
 if __name__ == "__main__":
-    sys.exit(choose() if sys.argv[1:] == ["choose"] else measure())
+    sys.exit(main(sys.argv[1] if sys.argv[1:] else None))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 import hcnb
-from hcnb._bounds.concentration import kl_upper
+from hcnb._bounds.concentration import kl_upper, mean_upper
 from hcnb._bounds.matrix import LossMatrix
 
 
@@ -114,13 +114,73 @@ def test_an_audit_of_an_independent_pool_covers_unseen_data_in_repeated_trials()
     assert np.mean(unseen < 0.3) <= 0.1 < np.mean([audit.upper < 0.3 for audit in audits])
 
 
-def test_an_audit_needs_the_declaration_and_leaves_out_known_labels():
+def test_an_audit_needs_the_declaration_and_leaves_out_known_training_labels():
     errors, known = np.arange(1000) % 10 == 9, dict.fromkeys(range(0, 1000, 2), False)
     audit, halved = (audited(errors, 200, delta=d, seed=0, known=known) for d in (0.1, 0.05))
     expected = kl_upper(2 * halved.upper, np.log(20) / 500)
     assert audit.holdout_bound(independent_sample=True).upper == pytest.approx(expected)
     with pytest.raises(ValueError, match="independent_sample=True"):
         audit.holdout_bound()
+
+
+def test_known_labels_that_were_picked_by_confidence_do_not_lower_the_unseen_bound():
+    rng = np.random.default_rng(0)
+    risk = 0.1 * 0.35 + 0.9 * 0.015
+    for seed in range(20):
+        confidence = rng.random(5000)
+        errors = rng.random(5000) < np.where(confidence < 0.1, 0.35, 0.015)
+        known = {item: errors[item] for item in np.argsort(confidence)[:500]}
+        unseen = audited(errors, 1500, seed=seed, known=known).holdout_bound(
+            independent_sample=True
+        )
+        assert unseen.lower < risk < unseen.upper
+    assert "does not hold if they mix the two" in str(unseen)
+
+
+def test_only_numbers_may_be_looked_at_again_and_the_sentence_says_so():
+    errors = np.random.default_rng(0).random((150, 3000)) < 0.1
+
+    def misled(kind):
+        looks = range(50, 3001, 150)
+        lowest = [
+            min(hcnb.holdout_bound(r[:n].astype(kind), 0.1).upper for n in looks) for r in errors
+        ]
+        return np.mean(np.array(lowest) < 0.1)
+
+    assert misled(float) <= 0.1 < misled(bool)
+    assert "number was fixed beforehand" in str(hcnb.holdout_bound(errors[0]))
+    assert "fixed beforehand" not in str(hcnb.holdout_bound(errors[0] * 1.0))
+
+
+def test_the_slack_keeps_falling_with_millions_of_points():
+    losses = np.tile([0.0, 1.0], 2_000_000)
+    assert hcnb.holdout_bound(losses).upper < 0.5012 < 0.503 < mean_upper(losses, 0.05)
+
+
+@pytest.mark.parametrize("kind", [bool, int])
+def test_the_lower_bound_fails_at_most_delta_of_the_time_at_every_risk(kind):
+    counts, risks = np.arange(41), np.linspace(0, 1, 1001)[:, None]
+    lowers = [hcnb.holdout_bound((counts[:40] < k).astype(kind), 0.1).lower for k in counts]
+    worst = (binom.pmf(counts, 40, risks) * (lowers > risks)).sum(axis=1).max()
+    assert (0.095 if kind is bool else 0.01) < worst <= 0.1
+
+
+def test_both_bounds_follow_the_declared_range():
+    losses = np.random.default_rng(0).random(500)
+    unit, wide = hcnb.holdout_bound(losses), hcnb.holdout_bound(10 * losses - 1, 0.05, (-1, 9))
+    assert (wide.lower, wide.upper) == pytest.approx((10 * unit.lower - 1, 10 * unit.upper - 1))
+
+
+def test_several_columns_make_a_group_of_each_combination():
+    table = pd.DataFrame({"site": ["a", "b"] * 200, "year": [1, 1, 2, 2] * 100})
+    errors = np.arange(400) % 8 == 1
+    joined = hcnb.holdout_bound(errors, groups=table.site + table.year.astype(str))
+    for groups in table, [table.site, table.year]:
+        found = hcnb.holdout_bound(errors, groups=groups)
+        assert (found.worst, found.upper, found.lower) == (("b", 1), joined.upper, joined.lower)
+        assert found.by_group.index.names == ["site", "year"] and "('b', 1)" in str(found)
+    with pytest.raises(ValueError, match="missing at position 0"):
+        hcnb.holdout_bound(errors, groups=table.shift())
 
 
 def test_one_column_names_the_call_that_was_meant():

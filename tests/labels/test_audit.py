@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb._labels.sequential import labels_to_certify
 
 CONFIDENCE = np.random.default_rng(0).random(2000)
 WRONG = CONFIDENCE < 0.03
@@ -47,13 +43,92 @@ def test_batches_order_repeats_and_saving_change_nothing(random, size):
     assert state(audit) == state(label(whole, 100))
 
 
-def test_labels_wait_for_a_gap_so_holding_back_the_errors_gains_nothing():
+def test_holding_back_the_errors_gains_nothing():
     audit = hcnb.Audit(CONFIDENCE, seed=0)
     ids = audit.next(300)
     gaps = [key for key in ids if WRONG[key]]
     audit.record({key: False for key in ids if not WRONG[key]})
-    assert audit.upper == label(hcnb.Audit(CONFIDENCE, seed=0), ids.index(gaps[0])).upper
+    assert audit.upper == pytest.approx(label(hcnb.Audit(CONFIDENCE, seed=0), 300).upper)
     assert audit.next(len(gaps)) == gaps and f"starting with id {gaps[0]}" in str(audit)
+
+
+def test_one_pending_label_holds_up_no_other():
+    audit = hcnb.Audit(CONFIDENCE, target=0.08, seed=0)
+    first, *others = audit.next(400)
+    audit.record({key: WRONG[key] for key in others})
+    assert audit.verdict == "certified" and audit.next(1) == [first]
+    assert audit.estimate == pytest.approx(WRONG.mean(), abs=0.015)
+
+
+def test_a_label_changes_only_on_purpose_and_the_bounds_follow():
+    audit, clean = (label(hcnb.Audit(CONFIDENCE, target=0.1, seed=0), 100) for _ in range(2))
+    item = next(key for key in hcnb.Audit(CONFIDENCE, target=0.1, seed=0).next(9) if not WRONG[key])
+    with pytest.raises(ValueError, match=r"already has the loss 0.*correct=True"):
+        audit.record({item: True})
+    audit.record({item: True}, correct=True)
+    assert audit.upper > clean.upper and "after 1 correction," in str(audit)
+    audit.record({item: False}, correct=True)
+    assert audit.upper == clean.upper and "after 2 corrections" in str(hcnb.load(audit.to_json()))
+
+
+def test_a_retraction_is_a_contradiction_like_any_other():
+    audit = hcnb.Audit(np.ones(1000), target=0.05, seed=0)
+    batch = dict.fromkeys(audit.next(100), False)
+    audit.record(batch)
+    with pytest.raises(ValueError, match="is now given cannot-label"):
+        audit.skip(list(batch)[:20])
+    assert audit.verdict == "certified"
+    audit.skip(list(batch)[:20], correct=True)
+    assert (audit.verdict, audit.labels) == ("open", 80)
+    with pytest.raises(ValueError, match="had its label withdrawn"):
+        audit.record(batch)
+
+
+def test_a_known_label_can_be_corrected_and_withdrawn():
+    audit = hcnb.Audit([1, 2], known={0: 1, 1: 0})
+    audit.record({0: 0}, correct=True)
+    assert (audit.lower, audit.upper) == (0, 0)
+    audit.skip([1], correct=True)
+    assert (audit.lower, audit.upper) == (0, 0.5)
+
+
+ROW_NUMBERS = {
+    "default": pd.Series([0, 1, 0, 0]),
+    "two rows": pd.Series([0, 1]),
+    "after dropna": pd.Series([0, None, 1, 0]).dropna(),
+    "sorted": pd.Series([1, 0, 1, 0]).sort_values(),
+}
+
+
+@pytest.mark.parametrize("kind", ROW_NUMBERS)
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda series: hcnb.Audit(CONFIDENCE, known=series),
+        lambda series: hcnb.ClassifierAudit(WRONG, CONFIDENCE, known=series),
+        lambda series: hcnb.ClassifierAudit(WRONG, CONFIDENCE).add(series),
+        lambda series: hcnb.Pool(None, 2000, 100, known=series),
+        lambda series: hcnb.Pool(None, 2000, 100).add(series),
+    ],
+)
+def test_every_series_that_may_only_number_its_rows_gets_a_warning(take, kind, recwarn):
+    take(ROW_NUMBERS[kind].rename_axis("id"))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="may only number the rows") as caught:
+        take(ROW_NUMBERS[kind])
+    assert caught[0].filename == __file__
+
+
+def test_a_series_of_what_was_asked_or_of_the_whole_pool_gets_no_warning(recwarn):
+    audit = hcnb.Audit(CONFIDENCE, seed=0)
+    audit.record(pd.Series(WRONG)[sorted(audit.next(50))])
+    audit.record(pd.Series(WRONG))
+    assert audit.upper == WRONG.mean() and not recwarn
+
+
+def test_confidences_with_an_index_that_is_not_used_get_a_warning():
+    with pytest.warns(UserWarning, match="ids=confidence.index"):
+        hcnb.Audit(pd.Series(CONFIDENCE)[CONFIDENCE > 0.5])
 
 
 def test_a_skipped_item_counts_against_both_bounds_until_it_is_labelled():
@@ -97,7 +172,8 @@ def test_given_the_true_error_the_forecast_is_about_the_labels_that_it_takes():
     wrong = rng.random(20_000) < 0.1 * (1 - confidence) ** 2
     for seed in range(30):
         audit = label(hcnb.Audit(confidence, target=0.045, seed=seed), 300, wrong)
-        forecasts.append(labels_to_certify(audit._draws(1), wrong.sum(), 0.045 * 20_000, 0.05))
+        sample = audit._now().overall.sample
+        forecasts.append(sample._further_steps(wrong.sum(), 0.045 * 20_000, 0.05))
         while audit.verdict == "open":
             label(audit, audit.labels // 10, wrong)
         taken.append(audit.labels - 300)
@@ -114,7 +190,7 @@ def test_given_the_true_error_the_forecast_is_about_the_labels_that_it_takes():
         ({5: 0, 6: None}, "missing values"),
         ({5: 0, 6: "yes"}, "one boolean or number"),
         ({5: 0, 0: 0}, "id 0 already has the loss 1"),
-        (pd.Series([0, 1], [5, 5]), "repeats the id 5"),
+        (pd.Series([0, 1], pd.Index([5, 5], name="id")), "repeats the id 5"),
         (pd.Series([0, 1, 0]), "default index"),
         ([0, 1], "must map ids to losses"),
     ],
@@ -145,8 +221,12 @@ def test_saving_never_loses_a_label(tmp_path):
         hcnb.load(saved.replace('"delta": 0.05', '"delta": 0.5'))
 
 
-def test_a_version_1_audit_opens_whole():
-    file = Path(__file__).parent / "audit-v1.json"  # never regenerated
-    audit = hcnb.load(file)
-    assert json.loads(audit.to_json()) == json.loads(file.read_text())
-    assert (audit.labels, audit.verdict) == (4, "open") and "1 known beforehand" in str(audit)
+def test_saving_never_undoes_a_correction(tmp_path):
+    audit = hcnb.Audit([1, 2], known={0: 1})
+    audit.to_json(file := tmp_path / "audit.json")
+    stale = hcnb.load(file)
+    audit.record({0: 0}, correct=True)
+    audit.to_json(file)
+    with pytest.raises(ValueError, match="has labels that"):
+        stale.to_json(file)
+    assert hcnb.load(file).lower == 0

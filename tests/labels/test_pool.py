@@ -1,12 +1,16 @@
+import json
 import re
+import warnings
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import hcnb
+from hcnb._labels import rounds
+from hcnb._labels.plan import AuditPlan
+from hcnb._labels.sequential import Sample
 
 SIZE = 3000
 X = np.random.default_rng(0).normal(size=(SIZE, 8))
@@ -66,7 +70,7 @@ def test_the_margin_rule_buys_near_the_boundary_and_the_audit_is_never_trained_o
     )
     distance = abs(X.sum(axis=1))[result.bought]
     assert distance[100:300].mean() < distance[:100].mean() / 2
-    assert np.array_equal(seen[-1], result.bought[:300])
+    assert set(seen[-1]) == set(result.bought[:300])
 
 
 def test_it_stops_at_the_target_or_the_budget_or_the_end_of_the_pool():
@@ -87,14 +91,303 @@ def test_a_tiny_pool(size, budget):
     assert np.mean(result.predictions != TRUTH[:size]) <= result.bound <= 1
 
 
+def stubborn(indices, labels):
+    """Wrong on a fifth of the items, its own labels included, and least sure of those."""
+    wrong = np.arange(SIZE) % 5 == 0
+    return np.eye(2)[TRUTH ^ wrong] * (2 - wrong[:, None] + np.tanh(X[:, :1]) / 10)
+
+
+@pytest.mark.parametrize("limits", [{"budget": 1200}, {"target": 0.19, "budget": 1500}])
+def test_the_errors_on_its_own_labels_count(limits):
+    known = {item: TRUTH[item] for item in range(0, SIZE, 5)}  # every error, and nothing else
+    result = hcnb.label_pool(stubborn, TRUTH.take, SIZE, seed=0, known=known, **limits)
+    assert 0.2 <= result.bound < 0.22 and not result.meets_target
+    assert result.label_bound == pytest.approx(result.bound - 0.2)
+    assert np.array_equal(result.labels, TRUTH)
+
+
+def test_a_sequential_audit_certifies_with_the_errors_on_its_own_labels():
+    known = {item: TRUTH[item] for item in range(0, SIZE, 5)}
+    result = hcnb.label_pool(stubborn, TRUTH.take, SIZE, target=0.25, seed=0, known=known)
+    assert 0.2 <= result.bound <= 0.25 and len(result.bought) < 1000
+
+
 def test_audits_share_delta_and_never_a_seed(monkeypatch):
-    made, start = [], hcnb.Audit.__init__
+    deltas, seeds = set(), []
+
+    def watch(owner, name, note):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: note(given[-1]) or original(*given))
+
+    watch(Sample, "upper", deltas.add)
+    watch(AuditPlan, "bound", deltas.add)
+    watch(rounds, "draw_order", seeds.append)
+    watch(rounds, "fixed_audit", seeds.append)
+    hcnb.label_pool(memoriser, TRUTH.take, SIZE, budget=1500, target=0.03, seed=0)
+    assert len(set(seeds)) == len(seeds) == len(deltas) > 2
+    assert sum(deltas) == pytest.approx(0.05)
+
+
+def test_a_target_for_the_delivered_labels_takes_fewer():
+    results = [
+        hcnb.label_pool(least_squares, TRUTH.take, SIZE, target=0.03, seed=0, target_of=about)
+        for about in ("classifier", "labels")
+    ]
+    for result in results:
+        assert result.meets_target and np.mean(result.labels != TRUTH) <= result.label_bound <= 0.03
+    assert results[0].bound <= 0.03 < results[1].bound
+    assert len(results[1].bought) < len(results[0].bought)
+
+
+def test_the_bound_on_the_labels_fails_with_probability_at_most_delta():
+    options = {"target": 0.085, "delta": 0.3, "target_of": "labels"}
+    runs = [hcnb.label_pool(memoriser, TRUTH.take, SIZE, seed=s, **options) for s in range(20)]
+    assert sum(run.label_bound < np.mean(run.labels != TRUTH) for run in runs) <= 0.3 * 20
+
+
+def finish(pool, truth=TRUTH):
+    """Answers every batch, and returns their sizes."""
+    sizes = []
+    while indices := pool.next():
+        assert indices == sorted(indices) == pool.next()
+        pool.add({index: truth[index] for index in indices})
+        sizes.append(len(indices))
+    return sizes
+
+
+def test_a_batch_saves_round_trips():
+    assert finish(hcnb.Pool(least_squares, SIZE, 2000, batch=500)) == [500, 500, 300, 700]
+    assert min(finish(hcnb.Pool(least_squares, SIZE, target=0.1, batch=200, seed=0))) == 200
+
+
+def test_labels_may_come_tomorrow_with_a_random_fit(tmp_path):
+    def random_fit(indices, labels):
+        return least_squares(indices, labels) + np.random.default_rng().normal(0, 0.2, (SIZE, 2))
+
+    def today():
+        return hcnb.Pool(random_fit, SIZE, 400, batch=80, path=tmp_path / "labels.json")
+
+    paid = []
+    while indices := today().next():
+        assert today().next() == indices
+        with pytest.raises(ValueError, match=f"waits for {len(indices)} labels"):
+            _ = today().result
+        today().add({index: TRUTH[index] for index in indices})
+        paid += indices
+        if len(paid) == 400:
+            break
+    with pytest.warns(UserWarning, match="another fit"):
+        assert today().result.bought.tolist() == paid and len(set(paid)) == 400
+
+
+def test_class_names_give_the_same_result_as_numbers():
+    names = np.array(["cat", "dog"])
+    by_number = hcnb.label_pool(least_squares, TRUTH.take, SIZE, 300, seed=0)
+    by_name = hcnb.label_pool(least_squares, names[TRUTH].take, SIZE, 300, seed=0)
+    assert np.array_equal(by_name.labels, names[by_number.labels])
+    assert np.array_equal(by_name.predictions, names[by_number.predictions])
+    from_1 = hcnb.label_pool(least_squares, (TRUTH + 1).take, SIZE, 300, seed=0, classes=[1, 2])
+    assert by_name.bound == from_1.bound == by_number.bound
+
+
+def test_it_draws_at_random_until_it_has_seen_two_classes():
+    def needs_two(indices, labels):
+        assert len(set(labels)) == 2
+        return least_squares(indices, labels)
+
+    rare = (X.sum(axis=1) > np.sort(X.sum(axis=1))[-8]).astype(int)
+    result = hcnb.label_pool(needs_two, rare.take, SIZE, 2500, seed=0)
+    assert not rare[result.bought[:100]].any() and len(result.bought) == 2500
+    with pytest.warns(UserWarning, match="Every training label is 'ok'"):
+        result = hcnb.label_pool(needs_two, lambda indices: ["ok"] * len(indices), SIZE, 300)
+    assert set(result.labels) == {"ok"} and result.bound < 0.05
+
+
+FILES = np.array([f"file-{n}.png" for n in range(SIZE)])
+TABLE = pd.DataFrame({"item": range(SIZE), "label": TRUTH}, FILES)
+
+
+@pytest.mark.parametrize(
+    "oracle",
+    [
+        lambda indices: {index: TRUTH[index] for index in indices[::-1]},
+        lambda indices: {FILES[index]: TRUTH[index] for index in indices[::-1]},
+        lambda indices: TABLE[TABLE.item.isin(indices)].label[::-1],
+        lambda indices: TABLE.set_index("item").loc[indices[::-1]],
+        lambda indices: pd.Series(TRUTH[indices]),
+        lambda indices: TRUTH[indices, None] * 1.0,
+    ],
+)
+def test_an_oracle_is_read_by_whatever_ids_it_carries(oracle, recwarn):
+    result = hcnb.label_pool(least_squares, oracle, SIZE, 200, ids=FILES)
+    assert np.array_equal(result.labels[result.bought], TRUTH[result.bought]) and not recwarn
+
+
+def test_an_oracle_that_answers_in_its_tables_order_is_right():
+    with pytest.warns(UserWarning, match="read in the order of the indices"):
+        result = hcnb.label_pool(
+            least_squares, lambda i: TABLE[TABLE.item.isin(i)].label, SIZE, 200
+        )
+    assert np.array_equal(result.labels[result.bought], TRUTH[result.bought])
+
+
+def test_labels_that_nobody_asked_for_are_refused_unless_insisted_on():
+    pool = hcnb.Pool(least_squares, SIZE, 300, seed=0)
+    numbered = dict(enumerate(TRUTH[pool.next()]))
+    with pytest.raises(ValueError, match=r"never handed out.*unasked=True"):
+        pool.add(numbered)
+    assert not pool.answers
+    pool.add(dict(enumerate(TRUTH[:20])), unasked=True)
+    finish(pool)
+    assert set(range(20)) < set(pool.result.bought) and len(pool.result.bought) == 300
+
+
+def test_the_good_part_of_a_bad_answer_is_kept():
+    pool = hcnb.Pool(least_squares, SIZE, 300, seed=0)
+    first, second, *others = pool.next()
+    pool.add({first: 0})
+    with pytest.raises(ValueError, match=f"for item {second}, gives the label 'yes'"):
+        pool.add({first: 1, second: "yes"} | {index: TRUTH[index] for index in others})
+    assert pool.next() == [second] and pool.answers[first] == 0
+    with pytest.raises(ValueError, match=f"id {first} already has another label"):
+        pool.add({first: 1, second: 0})
+    assert pool.answers[second] == 0
+
+
+@pytest.mark.parametrize("fit", [least_squares, lambda i, y: least_squares(i, y % 2)])
+def test_a_slip_is_named_and_can_be_corrected(fit, tmp_path):
+    def pool():
+        return hcnb.Pool(fit, SIZE, 300, seed=0, path=tmp_path / "labels.json")
+
+    item, *others = pool().next()
+    pool().add({item: 11} | {index: TRUTH[index] for index in others})
+    with pytest.raises(ValueError, match=f"Item {item} has the label 11"):
+        pool().next()
+    pool().add({item: TRUTH[item]}, correct=True)
+    finish(mended := pool())
+    assert mended.result.bound == hcnb.label_pool(fit, TRUTH.take, SIZE, 300, seed=0).bound
+    assert "after 1 correction" in str(mended.result)
+
+
+def test_classes_from_1_and_a_slip_in_an_audit_are_named():
+    pool = hcnb.Pool(least_squares, SIZE, 300)
+    with pytest.raises(ValueError, match=r"has the label 2.*classes=\[1, 2\]"):
+        finish(pool, TRUTH + 1)
+    pool = hcnb.Pool(least_squares, SIZE, 300, rule="random")
+    pool.add({index: TRUTH[index] for index in pool.next()})
+    item = pool.next()[0]
+    with pytest.warns(UserWarning, match=f"Item {item} has the label 11"):
+        pool.add({item: 11})
+
+
+def test_a_correction_moves_the_bound_and_never_the_audited_predictions(tmp_path):
+    pool = hcnb.Pool(least_squares, SIZE, 400, seed=0, path=tmp_path / "labels.json")
+    finish(pool)
+    before = pool.result
+    item = next(at for at in before.bought if before.predictions[at] == TRUTH[at])
+    pool.add({item: 1 - TRUTH[item]}, correct=True)
+    assert np.array_equal(pool.result.predictions, before.predictions) and not pool.next()
+    assert pool.result.bound == pytest.approx(before.bound + 1 / SIZE)
+    assert pool.result.label_bound == pytest.approx(before.label_bound)
+    pool.skip(item, correct=True)
+    assert pool.result.label_bound == pytest.approx(before.label_bound + 1 / SIZE)
+
+
+def test_a_correction_reopens_a_target_that_it_undoes():
+    pool = hcnb.Pool(least_squares, SIZE, target=0.1, seed=0)
+    finish(pool)
+    pool.add({item: 1 - TRUTH[item] for item in pool.result.bought[-60:]}, correct=True)
+    assert pool.next()
+
+
+@pytest.fixture
+def finished(tmp_path):
+    """Calls `label_pool` on a file that already holds a finished run with a budget of 400."""
+
+    def call(fit=least_squares, oracle=TRUTH.take, **options):
+        usual = {"budget": 400, "seed": 0, "path": call.path}
+        return hcnb.label_pool(fit, oracle, SIZE, **usual | options)
+
+    call.path = tmp_path / "labels.json"
+    call.first = call()
+    return call
+
+
+def test_another_pool_is_refused(finished):
+    shuffled = X[np.random.default_rng(0).permutation(SIZE)]
+
+    def other_fit(indices, labels):
+        return shuffled @ np.linalg.lstsq(shuffled[indices], np.eye(2)[labels] - 0.5)[0]
+
+    before = finished.path.read_bytes()
+    with pytest.raises(ValueError, match="seems to be about another pool"):
+        finished(other_fit)
+    assert finished.path.read_bytes() == before
+    assert finished(ids=FILES).bound == finished.first.bound
+    with pytest.raises(ValueError, match="other ids, or the same in another order"):
+        finished(ids=FILES[::-1])
+
+
+@pytest.mark.parametrize("change", [{"fit": memoriser}, {"rule": "random"}, {"seed": 1}])
+def test_a_stored_result_says_so(change, finished, recwarn):
+    assert "stored result" in str(finished()) and "stored" not in str(finished.first)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"began with another {next(iter(change))}"):
+        assert finished(**change).bound == finished.first.bound
+
+
+def test_a_changed_setting_loses_no_finished_audit(finished):
+    before = finished.path.read_bytes()
+    with pytest.raises(ValueError, match="leaves none of the budget"):
+        finished(target=0.05)
+    assert finished.path.read_bytes() == before
+    finished(budget=600)
+    assert finished(oracle=None).bound == finished.first.bound
+
+
+def test_topping_up_says_how_much_delta_was_spent(finished):
+    assert "at least 95%" in str(finished.first)
+    finished(budget=600)
+    sentence = str(finished(budget=800))
+    assert "at least 85%" in sentence and "a delta of 0.15 in all" in sentence
+
+
+def test_two_calls_on_one_file_lose_no_label(tmp_path):
+    def call(oracle):
+        return hcnb.label_pool(least_squares, oracle, SIZE, 600, seed=0, path=tmp_path / "labels")
+
+    def overtaken(indices):
+        call(TRUTH.take)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        call(overtaken)
+    assert len(call(None).bought) == 600
+
+
+def test_a_step_that_someone_else_took_first_is_dropped(tmp_path):
+    def pool(fit):
+        return hcnb.Pool(fit, SIZE, 600, seed=0, path=tmp_path / "labels")
+
+    theirs = []
+    other = pool(lambda *given: -(least_squares(*given) ** 2))
+    slow = pool(lambda *given: theirs.extend(other.next()) or least_squares(*given))
+    slow.add({index: TRUTH[index] for index in slow.next()})
+    assert slow.next() == theirs
+
+
+@pytest.mark.parametrize("limits", [{"budget": 400}, {"target": 0.1}])
+def test_the_file_holds_the_plan_and_not_only_its_seed(limits, tmp_path, monkeypatch):
+    path = tmp_path / "labels.json"
+    pool = hcnb.Pool(least_squares, SIZE, seed=0, path=path, **limits)
+    while not json.loads(path.read_text())["runs"][0]["audit"]:
+        pool.add({index: TRUTH[index] for index in pool.next()})
+    whole = hcnb.label_pool(least_squares, TRUTH.take, SIZE, seed=0, **limits)
     monkeypatch.setattr(
-        hcnb.Audit, "__init__", lambda *a, **k: made.append(a[4:]) or start(*a, **k)
+        np.random, "default_rng", lambda _: np.random.Generator(np.random.MT19937())
     )
-    hcnb.label_pool(memoriser, TRUTH.take, SIZE, target=0.03, seed=0)
-    deltas, seeds = zip(*made, strict=True)
-    assert len({*seeds}) == len(seeds) > 2 and sum(deltas) < 0.05
+    resumed = hcnb.label_pool(least_squares, TRUTH.take, SIZE, path=path, **limits)
+    assert resumed.bought.tolist() == whole.bought.tolist()
 
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
@@ -112,20 +405,10 @@ def test_no_label_is_lost_to_an_exception(failure, failing, tmp_path, monkeypatc
         hcnb.label_pool(**calls | {failing: fail_late}, size=SIZE, budget=400, seed=0)
     assert caught.value.bought == {index: TRUTH[index] for index in oracle}
     path = re.search("path='(.*)'", caught.value.__notes__[0])[1]
-    resumed = hcnb.label_pool(**calls, size=SIZE, budget=400, seed=0, path=path)
+    with warnings.catch_warnings(action="ignore"):  # that the fit may be another
+        resumed = hcnb.label_pool(**calls, size=SIZE, budget=400, seed=0, path=path)
     whole = hcnb.label_pool(least_squares, TRUTH.take, SIZE, 400, seed=0)
     assert oracle == resumed.bought.tolist() == whole.bought.tolist()
-
-
-def test_a_version_1_file_of_labels_opens_whole(tmp_path):
-    saved = Path(__file__).parent / "labels-v1.json"  # never regenerated
-    (file := tmp_path / "labels.json").write_bytes(saved.read_bytes())
-    result = hcnb.label_pool(least_squares, TRUTH.take, SIZE, 20, path=file, known={9: 1})
-    assert result.bought[:3].tolist() == [5, 2, 9] and result.labels[[5, 2, 9]].tolist() == [
-        1,
-        0,
-        1,
-    ]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +422,10 @@ def test_a_version_1_file_of_labels_opens_whole(tmp_path):
         ({"fit": lambda *_: X * np.nan}, "NaN"),
         ({"oracle": lambda indices: TRUTH[indices] - 1}, "oracle, for item .* gives the label -1"),
         ({"oracle": lambda indices: TRUTH[indices][1:]}, "44 labels, one for each index"),
+        ({"oracle": lambda indices: {indices[0]: 1}}, "oracle gives no label for item"),
+        ({"oracle": lambda indices: ["a"] * 44, "classes": ["b"]}, r"one of the classes \['b'\]"),
+        ({"batch": 0}, "batch=0"),
+        ({"target_of": "model"}, "'classifier', 'labels'"),
         ({"known": {SIZE: 0}}, "at most 2,999"),
     ],
 )

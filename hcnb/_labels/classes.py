@@ -1,0 +1,175 @@
+"""Class names, and which of them a label means however it was typed or saved."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hcnb._checks import as_array, brief, refuse
+from hcnb._labels.items import plain
+from hcnb._labels.ledger import CANNOT_LABEL, Answer, Ledger, shown
+
+ClassName = str | int | float | bool
+
+
+def is_blank(label: Any) -> bool:
+    if isinstance(label, str):
+        return not label.strip()
+    return np.ma.is_masked(label) or (np.ndim(label) == 0 and bool(pd.isna(label)))
+
+
+def is_cannot_label(label: Any) -> bool:
+    return isinstance(label, str) and label.strip().casefold() == CANNOT_LABEL
+
+
+def class_name(value: Any) -> ClassName | None:
+    """The value as JSON can keep it, or None if it cannot name a class."""
+    value = plain(value)
+    if isinstance(value, Decimal | Fraction):  # as from a database
+        value = float(value)
+    if not isinstance(value, ClassName) or is_blank(value):
+        return None
+    if isinstance(value, float) and not np.isfinite(value):
+        return None
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def checked_classes(classes: Any) -> list[ClassName]:
+    allowed = "a list of class names, each a text or a number"
+    if isinstance(classes, str):
+        classes = [classes]
+    if not isinstance(classes, Iterable):
+        raise refuse("classes", classes, allowed)
+    names = [class_name(value) for value in classes]
+    if None in names:
+        raise refuse("classes", classes, allowed)
+    return [name for name in names if name is not None]
+
+
+def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[ClassName]]:
+    """Each item's class as a number, and the classes in that numbering."""
+    if hasattr(predictions, "detach"):
+        predictions = as_array(source, predictions)
+    if isinstance(predictions, list | tuple):
+        predictions = pd.Series([plain(value) for value in predictions], dtype=object)
+    if isinstance(predictions, pd.DataFrame | range):
+        predictions = np.asarray(predictions)
+    shape = tuple(getattr(predictions, "shape", ()))
+    if not shape or shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"{source} has shape {shape}: it needs one predicted class for each item, and no scores"
+        )
+    column = pd.Series(predictions[:, 0] if len(shape) == 2 else predictions)
+    codes, values = pd.factorize(column, use_na_sentinel=False)
+    names = [class_name(value) for value in values]
+    if None in names:
+        position = int((codes == names.index(None)).argmax())
+        raise ValueError(f"{source} has no class at position {position}: it needs a text or number")
+    return codes, [name for name in names if name is not None]
+
+
+def as_number(text: str) -> Decimal | str:
+    """What a spreadsheet makes of a text: 3, 3.0, 3,0 and 003 are all one number."""
+    is_number = re.fullmatch(r"[-+]?\d+(\.\d+|,\d\d?)?([eE][-+]?\d{1,3})?", text)
+    return Decimal(text.replace(",", ".")) if is_number else text
+
+
+def spelling(name: ClassName) -> str:
+    """Two names that differ only in how their accents are encoded are one class."""
+    return unicodedata.normalize("NFC", str(name))
+
+
+def loose_spelling(name: ClassName) -> Decimal | str:
+    """What is left of a name once case, spaces around it and the form of a number are ignored."""
+    text = spelling(name).strip().casefold()
+    return as_number({"true": "1", "false": "0"}.get(text, text))
+
+
+class Classes:
+    """A list of class names. Each has a number, which is its place in the list."""
+
+    def __init__(self, names: Iterable[ClassName] = ()) -> None:
+        self.names: list[ClassName] = []
+        self._by_text: dict[str, int] = {}
+        self._by_spelling: dict[str, int] = {}
+        self._by_loose_spelling: dict[Decimal | str, list[int]] = {}
+        for name in names:
+            self._append(name)
+
+    def _append(self, name: ClassName) -> int:
+        number = len(self.names)
+        self.names.append(name)
+        self._by_text[str(name)] = number
+        self._by_spelling.setdefault(spelling(name), number)
+        self._by_loose_spelling.setdefault(loose_spelling(name), []).append(number)
+        return number
+
+    def add(self, name: ClassName) -> int:
+        """The number of the class with that name, which is new unless there already is one."""
+        if spelling(name) in self._by_spelling:
+            return self._by_spelling[spelling(name)]
+        return self._append(name)
+
+    def number_of(self, label: Any) -> int | None:
+        """The class with that name, or else the only one that is the same word or number."""
+        name = label if type(label) is str else class_name(label)
+        if name is None:
+            return None
+        if str(name) in self._by_text:
+            return self._by_text[str(name)]
+        if spelling(name) in self._by_spelling:
+            return self._by_spelling[spelling(name)]
+        alike = self._by_loose_spelling.get(loose_spelling(name), [])
+        return alike[0] if len(alike) == 1 else None
+
+
+def read_pool_labels(
+    source: str, pairs: list[tuple[int, Any]], ledger: Ledger
+) -> tuple[dict[int, Answer], list[str]]:
+    """The good labels by position, and a message for each bad one.
+
+    A pool has no predictions to learn its classes from. Unless they were declared, its labels are
+    all names or all numbers: like the earlier ones, or else like most of this batch.
+    """
+    declared = Classes(ledger.classes)
+    earlier = [label for label in ledger.answers.values() if label is not None]
+    usual = earlier[:1] or [
+        plain(label) for _, label in pairs if not (is_cannot_label(label) or is_blank(plain(label)))
+    ]
+    are_names = 2 * sum(isinstance(label, str) for label in usual) > len(usual)
+    allowed = "a class name, like the others" if are_names else "a class index, from 0"
+    if declared.names:
+        allowed = f"one of the classes {brief(repr(declared.names))}"
+
+    batch: dict[int, Answer] = {}
+    problems = []
+    disputed = set()
+    for position, label in pairs:
+        name = _class_meant(label, declared, are_names)
+        if name is None and not is_cannot_label(label):
+            problems.append(
+                f"{source}, for item {position}, gives the label {shown(plain(label))}: "
+                f"it must be {allowed}"
+            )
+        elif batch.setdefault(position, name) != name:
+            problems.append(f"{source} gives item {position} two different labels")
+            disputed.add(position)
+    return {at: label for at, label in batch.items() if at not in disputed}, problems
+
+
+def _class_meant(label: Any, declared: Classes, are_names: bool) -> Any:
+    """The label as the ledger keeps it, or None if it is not a class."""
+    if declared.names:
+        number = declared.number_of(label)
+        return None if number is None else declared.names[number]
+    name = None if is_cannot_label(label) else class_name(label)
+    if isinstance(name, str):
+        return spelling(name).strip() if are_names else None
+    return int(name) if isinstance(name, int) and name >= 0 and not are_names else None

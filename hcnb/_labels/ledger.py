@@ -1,0 +1,369 @@
+"""The ledger: which items exist, which were handed out, each answer and each correction.
+
+Every audit and pool keeps its labels here and nowhere else. A ledger may live in a file that
+several people share. Each change is then made under a lock, on the file's latest content.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+from filelock import FileLock
+
+from hcnb._checks import brief, index_of, warn_caller
+from hcnb._files import Location, dump_document, parse_document, write_document
+from hcnb._labels.items import Id, Items, is_default, plain
+from hcnb._labels.migrations import migrated
+
+AUDIT_FORMAT = "hcnb-audit"
+POOL_FORMAT = "hcnb-labels"
+VERSION = 2  # of both
+CANNOT_LABEL = "cannot-label"
+Answer = str | int | float | None  # None says that the item cannot be labelled
+_STAMP_BYTES = 100
+
+
+class RefusedItems(ValueError):
+    """The message is about the first of `ids`. The others have the same fault."""
+
+    def __init__(self, message: str, ids: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.ids = list(ids)
+
+
+def shown(value: Any) -> str:
+    """An id or an answer, for a message."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return brief(repr(value))
+
+
+@dataclass(eq=False, repr=False)
+class Ledger:
+    """Items are named by their positions, except in `asked`, `corrections` and messages."""
+
+    kind: str
+    items: Items
+    settings: dict[str, Any] = field(default_factory=dict)  # fixed once the ledger is saved
+    classes: list[Any] = field(default_factory=list)
+    # In the order handed out. With the ids here, taking a batch back reads no other ids.
+    asked: dict[int, Id] = field(default_factory=dict)
+    answers: dict[int, Answer] = field(default_factory=dict)
+    corrections: list[dict[str, Any]] = field(default_factory=list)
+    runs: list[dict[str, Any]] = field(default_factory=list)  # a pool's plans and audits
+    file: Path | None = None
+    revision: int = 0  # rises whenever the answers may have changed
+    is_saved: bool = False
+    _stamp: bytes = b""  # tells whether someone else has written the file since we did
+
+    # Ids and positions
+
+    def find(self, ids: Iterable[Any]) -> list[int]:
+        """The position of each id, or -1 for one that no item has."""
+        names = [plain(name) if isinstance(name, Hashable) else None for name in ids]
+        found: dict[Any, int] = {name: position for position, name in self.asked.items()}
+        others = [name for name in names if name not in found]
+        found.update(zip(others, self.items.find(others), strict=True))
+        return [found[name] for name in names]
+
+    def positions(self, source: str, ids: Iterable[Any]) -> list[int]:
+        ids = list(ids)
+        positions = self.find(ids)
+        unknown = [plain(name) for name, at in zip(ids, positions, strict=True) if at < 0]
+        if unknown:
+            raise RefusedItems(
+                f"{source} has the unknown id {shown(unknown[0])}: ids are like {self.name(0)}",
+                unknown,
+            )
+        return positions
+
+    def ids(self, positions: Sequence[int]) -> list[Id]:
+        others = [position for position in positions if position not in self.asked]
+        found = dict(zip(others, self.items.ids_at(others), strict=True))
+        return [found[at] if at in found else self.asked[at] for at in positions]
+
+    def name(self, position: int) -> str:
+        return shown(self.ids([position])[0])
+
+    def rename(self, items: Items) -> None:
+        """Give ids to items that only had numbers."""
+        self.items = items
+        self.asked = dict(zip(self.asked, items.ids_at(list(self.asked)), strict=True))
+        self.is_saved = False
+
+    def read_by_id(
+        self,
+        source: str,
+        given: Any,
+        what: str,
+        locate: Callable[[str, list[Any]], list[int]] | None = None,
+    ) -> list[tuple[int, Any]]:
+        """The positions and values in a user's mapping or Series. `locate` finds the positions."""
+        if not isinstance(given, Mapping | pd.Series):
+            raise ValueError(f"{source} is a {type(given).__name__}: it must map ids to {what}")
+        pairs = list(given.items())
+        positions = (locate or self.positions)(source, [name for name, _ in pairs])
+        if self._may_be_row_numbers(index_of(given), positions):
+            warn_caller(
+                f"The index of {source} is taken for ids, but it may only number the rows of a "
+                f"table. If it does, the result is wrong: pass pd.Series({what}, index=ids). "
+                "If the index does hold the ids, give it a name, or pass .to_dict()."
+            )
+        return [(at, value) for at, (_, value) in zip(positions, pairs, strict=True)]
+
+    def _may_be_row_numbers(self, index: pd.Index | None, positions: list[int]) -> bool:
+        if index is None or index.empty or index.name or index.inferred_type != "integer":
+            return False
+        if self.items.are_numbered and len(index) == self.items.size:
+            return False
+        if is_default(index) and len(index) > 1:
+            return True
+        if all(position in self.asked for position in positions):
+            return False
+        # Dropping rows leaves their numbers rising. Sorting or shuffling leaves them small.
+        return index.is_monotonic_increasing or index.max() < max(len(index), self.items.size / 2)
+
+    # Questions and answers
+
+    def hand_out(self, positions: Sequence[int]) -> list[Id]:
+        ids = self.ids(positions)
+        if not self.asked.keys() >= set(positions):
+            self.asked.update(zip(positions, ids, strict=True))
+            self.is_saved = False
+        return ids
+
+    def check_asked(self, labelled: Iterable[int], listed: Iterable[int]) -> None:
+        """A label for an item that nobody asked about is usually a label under the wrong id.
+
+        That tells nothing if no item was ever handed out, or if the rest of the pool is `listed`.
+        """
+        if not self.asked or len(self.answers.keys() | listed) == self.items.size:
+            return
+        unasked = [at for at in labelled if at not in self.asked and at not in self.answers]
+        if unasked:
+            raise RefusedItems(
+                f"the id {self.name(unasked[0])} was never handed out. Its label may be about "
+                "another item, as when a tool numbers its own tasks or a spreadsheet cuts long "
+                "numbers. If the ids are right, pass unasked=True (--unasked on the command line)",
+                self.ids(unasked),
+            )
+
+    def merged(self, source: str, pairs: Iterable[tuple[int, Answer]]) -> dict[int, Answer]:
+        """An item may be repeated in a batch if its answers agree."""
+        batch: dict[int, Answer] = {}
+        for position, answer in pairs:
+            if batch.setdefault(position, answer) != answer:
+                raise RefusedItems(
+                    f"{source} repeats the id {self.name(position)}, with different answers",
+                    self.ids([position]),
+                )
+        return batch
+
+    def contradictions(self, batch: Mapping[int, Answer]) -> list[int]:
+        """The items whose answers may be changed like this only on purpose.
+
+        A label may replace "cannot be labelled", unless it was withdrawn. Otherwise, adding an old
+        batch again would undo the withdrawal.
+        """
+        corrected = {correction["position"] for correction in self.corrections}
+        return [
+            position
+            for position, answer in batch.items()
+            if self.answers.get(position, answer) != answer
+            and (self.answers[position] is not None or position in corrected)
+        ]
+
+    def add(
+        self, batch: Mapping[int, Answer], correct: bool = False, refined: Collection[int] = ()
+    ) -> None:
+        """Take the whole batch, or none of it.
+
+        The `refined` items' new answers say the same as their old ones, in more detail.
+        """
+        changed = [position for position in self.contradictions(batch) if position not in refined]
+        if changed and not correct:
+            raise self.refusal({position: batch[position] for position in changed})
+        for position, name in zip(changed, self.ids(changed), strict=True):
+            change = {"before": self.answers[position], "after": batch[position]}
+            self.corrections.append({"position": position, "id": name, **change})
+        if not batch.items() <= self.answers.items():
+            self.answers.update(batch)
+            self.revision += 1
+            self.is_saved = False
+
+    def refusal(self, contradictions: Mapping[int, Answer]) -> RefusedItems:
+        changed = list(contradictions)
+        answer = contradictions[changed[0]]
+        earlier = self.answers[changed[0]]
+        if earlier is None:
+            state = "had its label withdrawn"
+        elif isinstance(earlier, float):
+            state = f"already has the loss {shown(earlier)}"
+        else:
+            state = f"already has another label, {shown(earlier)}"
+        now = CANNOT_LABEL if answer is None else shown(answer)
+        return RefusedItems(
+            f"the id {self.name(changed[0])} {state}, and is now given {now}. To change it on "
+            "purpose, pass correct=True (--correct on the command line)",
+            self.ids(changed),
+        )
+
+    # The file
+
+    @classmethod
+    def from_content(cls, content: dict[str, Any]) -> Self:
+        content = migrated(content)
+        return cls(
+            kind=content["format"],
+            items=Items.from_blocks(content["points"], content["ids"]),
+            settings=content["settings"],
+            classes=content["classes"],
+            asked=dict(content["asked"]),
+            answers=dict(content["answers"]),
+            corrections=content["corrections"],
+            runs=content["runs"],
+        )
+
+    def _content(self) -> dict[str, Any]:
+        return {
+            "points": self.items.size,
+            "ids": self.items.blocks,
+            "settings": self.settings,
+            "classes": self.classes,
+            "asked": list(self.asked.items()),
+            "answers": list(self.answers.items()),
+            "corrections": self.corrections,
+            "runs": self.runs,
+        }
+
+    @classmethod
+    def open(cls, path: Location, kind: str) -> Self:
+        """The ledger in that file, which every later change is saved to."""
+        file = _absolute(path)
+        stamp = _stamp_of(file)  # first, so that a write during our reading is noticed later
+        ledger = cls.from_content(parse_document(file, {kind: VERSION}))
+        ledger.file = file
+        ledger._stamp = stamp
+        ledger.is_saved = True
+        return ledger
+
+    def create_file(self, path: Location) -> bool:
+        """Save this and every later change there. False if the file already has some content."""
+        file = _absolute(path)
+        if _stamp_of(file):
+            return False
+        with _lock(file):
+            if _stamp_of(file):
+                return False
+            self.file = file
+            self._save(file)
+        return True
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Changes inside this block are in the file when the block ends."""
+        if self.file is None:
+            yield
+            return
+        with _lock(self.file):
+            self.refresh()
+            yield
+            if not self.is_saved:
+                self._save(self.file)
+
+    def refresh(self) -> None:
+        """Take in what others have written."""
+        if self.file is None:
+            return
+        stamp = _stamp_of(self.file)
+        if not stamp:  # the file was deleted, and the next change brings it back
+            self.is_saved = False
+        if stamp in (b"", self._stamp):
+            return
+        saved = self.open(self.file, self.kind)
+        if not self._is_about_the_same(saved):
+            raise ValueError(f"{self.file} now holds something else than when it was opened")
+        unsaved = {at: answer for at, answer in self.answers.items() if at not in saved.answers}
+        self.answers = saved.answers | unsaved  # there are some after a full disk, for instance
+        self.is_saved = not unsaved
+        self.classes = list(dict.fromkeys([*saved.classes, *self.classes]))
+        self.asked = saved.asked
+        self.corrections = saved.corrections
+        self.runs = saved.runs
+        self._stamp = saved._stamp
+        self.revision += 1
+
+    def _is_about_the_same(self, other: "Ledger") -> bool:
+        return self.settings == other.settings and self.items.are_same(other.items)
+
+    def _save(self, file: Path) -> None:
+        self._write(file)
+        self._stamp = _stamp_of(file)
+        self.is_saved = True
+
+    def _write(self, file: Path) -> None:
+        # Replacing a file needs only the right to write its folder, so we ask for the file's too.
+        if file.exists() and not os.access(file, os.W_OK):
+            raise PermissionError(errno.EACCES, f"cannot write {file}: it is read-only for you")
+        write_document(self.kind, VERSION, self._content(), file)
+
+    def to_json(self) -> str:
+        return dump_document(self.kind, VERSION, self._content(), None)
+
+    def save_copy(self, path: Location) -> None:
+        """An existing file is replaced only if nothing in it is lost."""
+        file = _absolute(path)
+        with _lock(file):
+            if _stamp_of(file):
+                self._take_over_from(file)
+            self._write(file)
+
+    def _take_over_from(self, file: Path) -> None:
+        try:
+            saved = self.open(file, self.kind)
+        except ValueError:
+            saved = None
+        if saved is None or not self._is_about_the_same(saved):
+            raise ValueError(f"{file} already holds something else: choose a new name")
+        if not self._has_all_of(saved):
+            raise ValueError(f"{file} has labels that this audit lacks: load it, and go on")
+        self.asked = saved.asked | self.asked
+        self.classes = list(dict.fromkeys([*self.classes, *saved.classes]))
+
+    def _has_all_of(self, older: "Ledger") -> bool:
+        count = len(older.corrections)
+        if self.corrections[:count] != older.corrections:
+            return False
+        as_it_was = dict(self.answers)
+        for correction in reversed(self.corrections[count:]):
+            as_it_was[correction["position"]] = correction["before"]
+        return all(
+            position in as_it_was and answer in (None, as_it_was[position])
+            for position, answer in older.answers.items()
+        )
+
+
+def _absolute(path: Location) -> Path:
+    """A later change of the working folder must not move the ledger."""
+    return Path(path).expanduser().absolute()
+
+
+def _stamp_of(file: Path) -> bytes:
+    """The end of the file, which holds its checksum. It is empty if the file is, or is missing."""
+    if not file.is_file():
+        return b""
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(0, size - _STAMP_BYTES))
+        return stream.read()
+
+
+def _lock(file: Path) -> FileLock:
+    """Everyone who reaches the file takes the same lock, through any link and as any user."""
+    target = Path(os.path.realpath(file))
+    return FileLock(target.with_name(f".{target.name}.hcnb-lock"), mode=0o666)

@@ -1,0 +1,280 @@
+"""What a pool does next: choose more items to train on, or freeze the classifier and audit it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hcnb._checks import as_array
+from hcnb._files import array_digest
+from hcnb._labels import weights
+from hcnb._labels.items import pack, unpack
+from hcnb._labels.learner import Learner
+from hcnb._labels.ledger import Answer
+from hcnb._labels.order import Order, draw_order
+from hcnb._labels.plan import MAX_LABELS, AuditPlan, plan_audit
+from hcnb._labels.sequential import Bets, Sample
+
+Rule = Callable[[np.ndarray, np.ndarray, int, np.random.Generator], ArrayLike]
+
+_FIRST_LABELS = 100
+_GROWTH = 0.2  # of the labels so far, in each round
+_DELTA_SHARE = 0.15  # of what is left of delta, for each sequential audit
+_LEAST_AUDIT_BATCH = 10
+# After an abandoned audit, the labels must grow by one of these factors before the next.
+_WAIT_IF_NEAR = 1.3
+_WAIT_IF_FAR = 2
+_FAR = 3  # times the target
+
+# These designs are mild, because active learning leaves few errors among the doubtful items.
+_STRATA = (0.25, 0.4)
+_EXTRA_WEIGHT = 5.0
+_DOUBTFUL_SHARE = 0.05
+_BETS = Bets((0.9, 0.6, 0.3, 0.1), (0.3, 0.3, 0.3, 0.1))
+
+
+class Goal(NamedTuple):
+    limit: int  # on all the labels
+    reserve: int  # the labels that are kept for the last audit
+    target: float | None
+    target_of: str  # "classifier" or "labels"
+    delta: float
+
+    @property
+    def training(self) -> int:
+        return self.limit - self.reserve
+
+
+def margins_of(scores: np.ndarray) -> np.ndarray:
+    """The gap between each item's two best scores."""
+    top = np.partition(scores, -2, axis=1)[:, -2:]
+    return top[:, 1] - top[:, 0]
+
+
+def fixed_audit(margins: np.ndarray, count: int, labelled: np.ndarray, seed: int) -> AuditPlan:
+    return plan_audit(margins, count, labelled, seed, design=_STRATA)
+
+
+@dataclass
+class Run:
+    """The work towards one goal. A ledger stores these fields as they are."""
+
+    goal: dict[str, Any]
+    seed: str  # a JSON tool may round a long number
+    names: dict[str, str]  # of the `fit` and the rule that began it
+    delta_left: float
+    audit_at: float  # how many labels the next sequential audit waits for
+    chosen: list[int]  # every item that this run has picked, in that order
+    classifier: dict[str, Any] | None = None  # the latest; it is frozen while there is an audit
+    audit: dict[str, Any] | None = None
+
+    @property
+    def trained_on(self) -> list[int]:
+        return self.chosen[: self.classifier["trained_on"]] if self.classifier else []
+
+    def predictions(self) -> np.ndarray:
+        assert self.classifier is not None
+        return np.array(self.classifier["classes"], object)[unpack(self.classifier["predictions"])]
+
+
+class Rounds:
+    """One run, with the answers so far. Only `advance` changes the run."""
+
+    def __init__(self, run: Run, size: int, answers: Mapping[int, Answer]) -> None:
+        self.run = run
+        self._goal = Goal(**run.goal)
+        self._size = size
+        self._answers = answers
+
+    @property
+    def pending(self) -> list[int]:
+        return sorted(item for item in self.run.chosen if item not in self._answers)
+
+    def labels(self, items: Sequence[int]) -> dict[int, Any]:
+        """The labels of those items, without the items that cannot be labelled."""
+        return {item: self._answers[item] for item in items if self._answers[item] is not None}
+
+    @property
+    def is_finished(self) -> bool:
+        """This follows the answers. So a correction may reopen a sequential audit."""
+        audit = self.run.audit
+        if audit is None or "margins" in audit or self.pending:
+            return False
+        if "plan" in audit:
+            return True
+        return bool(self.meets_target) or len(self.run.chosen) == self._goal.limit < self._size
+
+    # The bounds, once there is an audit with no label pending
+
+    def _errors(self) -> np.ndarray:
+        """1 where the classifier is wrong or the item cannot be labelled; NaN where not chosen."""
+        chosen = self.run.chosen
+        errors = np.full(self._size, math.nan)
+        errors[chosen] = self.run.predictions()[chosen] != [self._answers[item] for item in chosen]
+        return errors
+
+    def _order(self) -> Order:
+        assert self.run.audit is not None
+        return Order.from_content(self.run.audit["order"], self.run.trained_on)
+
+    @property
+    def _sequential_delta(self) -> float:
+        return _DELTA_SHARE * self.run.delta_left
+
+    @property
+    def bound(self) -> float:
+        """At least the frozen classifier's error on the whole pool."""
+        assert self.run.audit is not None
+        errors = self._errors()
+        if "order" in self.run.audit:
+            return self._order().sample(errors).upper(self._sequential_delta) / self._size
+        known_errors = int(errors[self.run.trained_on].sum())
+        if self.run.audit["plan"] is None:  # no label was left for the audit
+            return (known_errors + self._size - len(self.run.chosen)) / self._size
+        plan = AuditPlan._from_content(self.run.audit["plan"])
+        return plan.bound(errors[plan.indices], known_errors, self.run.delta_left)
+
+    @property
+    def _mended(self) -> int:
+        """The classifier's errors that a bought label replaces."""
+        return int(self._errors()[list(self.labels(self.run.chosen))].sum())
+
+    @property
+    def label_bound(self) -> float:
+        """At least the share of wrong labels, once the bought ones are filled in."""
+        return max(0.0, self.bound - self._mended / self._size)
+
+    @property
+    def meets_target(self) -> bool | None:
+        if self._goal.target is None:
+            return None
+        bound = self.label_bound if self._goal.target_of == "labels" else self.bound
+        return bound <= self._goal.target
+
+    # The next step, when no label is pending and the run is not finished
+
+    def advance(self, learner: Learner, rule: str | Rule, batch: int) -> None:
+        """`batch` is the fewest labels that are worth asking for."""
+        audit = self.run.audit
+        if audit is None:
+            self._train(learner, rule, batch)
+        elif "margins" in audit:  # from a file of version 1
+            self._begin_audit(unpack(audit["margins"]))
+        else:
+            self._go_on_auditing(batch)
+
+    def _train(self, learner: Learner, rule: str | Rule, batch: int) -> None:
+        goal = self._goal
+        run = self.run
+        self.adopt(list(self._answers))
+        count = len(run.chosen)
+        room = goal.training - count
+        growth = min(max(math.ceil(_GROWTH * count), batch), room)
+
+        is_one_round = rule == "random" and goal.target is None
+        first = goal.training if is_one_round else min(_FIRST_LABELS, math.ceil(goal.training / 3))
+        labels = self.labels(run.chosen)
+        if count < first:
+            self._choose(min(max(first - count, batch), room))
+            return
+        if room > 0 and len(set(labels.values())) < 2:  # no model can learn from one class
+            self._choose(growth)
+            return
+
+        scores, classes = learner.scores(labels)
+        predictions = pack(scores.argmax(axis=1))
+        run.classifier = {"trained_on": count, "classes": classes, "predictions": predictions}
+        if room <= 0 or (goal.target is not None and count >= run.audit_at):
+            self._begin_audit(margins_of(scores))
+        else:
+            self._choose(growth, rule, scores)
+
+    def adopt(self, items: Sequence[int]) -> None:
+        """Train on items that were handed out or labelled apart from this run, if there is room."""
+        chosen = set(self.run.chosen)
+        room = max(0, self._goal.training - len(chosen))
+        self.run.chosen += [item for item in items if item not in chosen][:room]
+
+    def _stream(self, purpose: bytes) -> np.random.Generator:
+        """It depends on the items so far: no audit may reuse the draws that chose any of them."""
+        digest = array_digest(np.array(self.run.chosen, np.int64))
+        key = *purpose, *bytes.fromhex(digest)
+        return np.random.default_rng(np.random.SeedSequence(int(self.run.seed), spawn_key=key))
+
+    def _unchosen(self) -> np.ndarray:
+        return np.delete(np.arange(self._size), self.run.chosen)
+
+    def _choose(self, count: int, rule: str | Rule = "random", scores: Any = None) -> None:
+        rng = self._stream(b"selection")
+        unlabelled = rng.permutation(self._unchosen())
+        picked = unlabelled[:count]
+        if rule == "margin":  # a random half of the nearest, which are then less alike
+            nearest = np.argsort(margins_of(scores[unlabelled]), kind="stable")[: 2 * count]
+            picked = unlabelled[np.sort(nearest)[:count]]
+        elif callable(rule):
+            picked = as_array("the rule's result", rule(scores, unlabelled.copy(), count, rng))
+            usable = len(np.intersect1d(picked, unlabelled))
+            if picked.shape != (usable,) or usable > count:
+                raise ValueError(f"rule must return at most {count} distinct unlabelled indices")
+        others = unlabelled[~np.isin(unlabelled, picked)]
+        self.run.chosen += np.append(
+            picked.astype(np.int64), others[: count - len(picked)]
+        ).tolist()
+
+    def _begin_audit(self, margins: np.ndarray) -> None:
+        run = self.run
+        target = self._goal.target
+        seed = int(self._stream(b"audit").integers(2**53))
+        if target is not None and len(run.chosen) < self._goal.training:
+            fresh = self._unchosen()
+            extra = _EXTRA_WEIGHT * max(0.0, 1 - target / weights.COMMON_ERRORS)
+            item_weights = weights.by_doubt(margins[fresh], extra, _DOUBTFUL_SHARE)
+            bets = _BETS if target < weights.COMMON_ERRORS else weights.CAUTIOUS_BETS
+            run.audit = {"order": draw_order(fresh, item_weights, bets, seed)}
+            return
+        count = min(MAX_LABELS, self._goal.limit - len(run.chosen))
+        if count <= 0:
+            run.audit = {"plan": None}
+            return
+        plan = fixed_audit(margins, count, np.array(run.chosen, np.int64), seed)
+        run.audit = {"plan": plan._content()}
+        run.chosen += plan.indices.tolist()
+
+    def _go_on_auditing(self, batch: int) -> None:
+        """An audit is abandoned when finishing looks dearer than more training and a new audit."""
+        goal = self._goal
+        run = self.run
+        assert goal.target is not None
+        order = self._order()
+        errors = self._errors()
+        sample = order.sample(errors)
+        done = len(run.chosen) - len(order.known)
+        allowed = goal.target * self._size
+        if goal.target_of == "labels":
+            allowed += self._mended
+
+        errors[order.positions] = math.nan
+        shortest = order.sample(errors).forecast(allowed, self._sequential_delta) or 0
+        affordable = 0.5 * len(order.known) + 3 * shortest
+        # One early error should not end an audit, so the forecast forgives one.
+        last_step = sample.forecast(allowed, self._sequential_delta, forgiven=1)
+        needed = 0 if last_step is None else last_step - done
+        is_refuted = sample.lower(self._sequential_delta) > allowed
+        is_dear = is_refuted or last_step is None or needed > affordable
+        if len(run.chosen) == self._size or (is_dear and len(run.chosen) <= goal.training):
+            self._abandon_audit(sample, goal.target)
+            return
+        count = max(_LEAST_AUDIT_BATCH, batch, shortest // 20, min(done // 4, needed // 2))
+        count = min(count, goal.limit - len(run.chosen))
+        run.chosen += order.positions[done : done + count].tolist()
+
+    def _abandon_audit(self, sample: Sample, target: float) -> None:
+        """Its share of delta is spent, and its labels become training labels."""
+        error = np.fmax(sample.estimate(), sample.least) / self._size
+        wait = _WAIT_IF_FAR if error > _FAR * target else _WAIT_IF_NEAR
+        self.run.audit_at = wait * len(self.run.chosen)
+        self.run.delta_left *= 1 - _DELTA_SHARE
+        self.run.audit = None

@@ -1,0 +1,91 @@
+"""Files that earlier releases wrote. They are never regenerated.
+
+version-1/expected.json has what the release that wrote them found, and what it went on to ask.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hcnb
+from hcnb._run import cli
+
+HERE = Path(__file__).parent
+EXPECTED = json.loads((HERE / "version-1" / "expected.json").read_text())
+AUDITS = [name for name in EXPECTED if not name.startswith("pool")]
+POOLS = [name for name in EXPECTED if name.startswith("pool")]
+X = np.random.default_rng(0).normal(size=(600, 5))
+TRUTH = (X.sum(axis=1) > 0).astype(int)
+
+
+def fit(indices, labels):
+    return X @ np.linalg.lstsq(X[indices], np.eye(2)[labels] - 0.5)[0]
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda name: shutil.copy(HERE / name, tmp_path / "copy.json")
+
+
+@pytest.mark.parametrize("name", AUDITS)
+def test_an_audit_goes_on_in_the_same_order_with_bounds_no_looser(name, copy_of):
+    file = copy_of(f"version-1/{name}")
+    expected = EXPECTED[name]
+    for _ in "as it was", "saved again":
+        audit = hcnb.load(file)
+        assert isinstance(audit, hcnb.Audit)
+        assert expected["lower"] <= audit.lower < audit.upper <= expected["upper"]
+        assert audit.next(12) == expected["next"]
+        for field in "labels", "verdict", "seed":
+            assert getattr(audit, field) == expected[field]
+        audit.to_json(file)
+
+
+def test_an_audit_without_gaps_keeps_its_bounds():
+    audit = hcnb.load(HERE / "version-1" / "commands-certified.json")
+    assert audit.upper == pytest.approx(EXPECTED["commands-certified.json"]["upper"], abs=1e-12)
+
+
+def test_the_commands_go_on_with_their_old_file(copy_of, tmp_path):
+    file = copy_of("version-1/commands-open.json")
+    expected = EXPECTED["commands-open.json"]
+    batch = tmp_path / "batch.csv"
+    batch.write_text("id,label\n" + "".join(f"{item},bird\n" for item in expected["next"]))
+    assert cli.main(["audit", "add", str(file), str(batch)]) == 0
+    audit = hcnb.load(file)
+    assert audit.labels == expected["labels"] + 12
+    audit.record({audit.next(1)[0]: 0.5})  # as a program could do with what hcnb.load gave
+    audit.to_json(file)
+    assert "mean loss" in str(hcnb.load(file))
+
+
+def test_an_audit_keeps_its_labels():
+    audit = hcnb.load(HERE / "audit-v1.json")
+    labels = {"007": "cat", "b": "cat", "c": None, "d": "dog", "e": "cat", "g": "dog"}
+    assert audit.answers == labels
+    assert (audit.labels, audit.verdict) == (4, "open") and "1 known beforehand" in str(audit)
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_a_pool_buys_what_it_would_have_bought_and_nothing_twice(name, copy_of):
+    file = copy_of(f"version-1/{name}")
+    expected = EXPECTED[name]
+    asked = []
+
+    def oracle(indices):
+        asked.extend(indices)
+        return TRUTH[indices]
+
+    for _ in "going on", "finished":
+        result = hcnb.label_pool(fit, oracle, 600, path=file, **expected["limits"])
+        assert sorted(asked) == sorted(expected["bought"][expected["held"] :])
+        assert sorted(result.bought) == sorted(expected["bought"])
+        assert result.bound == pytest.approx(expected["bound"], abs=1e-12)
+
+
+def test_a_pool_keeps_its_labels_under_other_settings(copy_of):
+    pool = hcnb.Pool(None, 3000, 20, path=copy_of("labels-v1.json"), known={9: 1})
+    assert list(pool.answers.items()) == [(5, 1), (2, 0), (9, 1)]
