@@ -30,6 +30,8 @@ def is_cannot_label(label: Any) -> bool:
 def class_name(value: Any) -> ClassName | None:
     """The value as JSON can keep it, or None if it cannot name a class."""
     value = plain(value)
+    if type(value) in (int, bool):  # the commonest case, which needs none of the slow checks
+        return value
     if isinstance(value, Decimal | Fraction):  # as from a database
         value = float(value)
     if not isinstance(value, ClassName) or is_blank(value):
@@ -139,9 +141,10 @@ def read_pool_labels(
     all names or all numbers: like the earlier ones, or else like most of this batch.
     """
     declared = Classes(ledger.classes)
+    pairs = [(position, plain(label)) for position, label in pairs]
     earlier = [label for label in ledger.answers.values() if label is not None]
     usual = earlier[:1] or [
-        plain(label) for _, label in pairs if not (is_cannot_label(label) or is_blank(plain(label)))
+        label for _, label in pairs if not (is_cannot_label(label) or is_blank(label))
     ]
     are_names = 2 * sum(isinstance(label, str) for label in usual) > len(usual)
     allowed = "a class name, like the others" if are_names else "a class index, from 0"
@@ -155,7 +158,7 @@ def read_pool_labels(
         name = _class_meant(label, declared, are_names)
         if name is None and not is_cannot_label(label):
             problems.append(
-                f"{source}, for item {position}, gives the label {shown(plain(label))}: "
+                f"{source}, for item {position}, gives the label {shown(label)}: "
                 f"it must be {allowed}"
             )
         elif batch.setdefault(position, name) != name:

@@ -37,7 +37,10 @@ def start(
         raise ValueError(f"{state} already exists: go on with it, or choose a new name")
     group_columns = {f"by {name}": name for name in by}
     table = _read_predictions(predictions, {**columns, **group_columns})
-    rows = table.cells.sort_values("id")  # so that a seed gives one audit, whatever the rows' order
+    # Sorted by id, so that a seed gives one audit whatever the order of the rows. Python sorts
+    # texts several times faster than pandas does.
+    texts = table.cells.id.tolist()
+    rows = table.cells.iloc[sorted(range(len(texts)), key=texts.__getitem__)]
     predicted = list(dict.fromkeys(map(spelling, rows.prediction.unique())))
     classes = [name.strip() for name in classes]
     _refuse_merged_classes([*predicted, *classes])

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -121,7 +122,8 @@ def is_default(index: pd.Index) -> bool:
 
 def plain(value: Any) -> Any:
     """A NumPy number or a tensor of one value as a Python value. Anything else is unchanged."""
-    if hasattr(value, "item") and not np.ma.is_masked(value) and np.prod(value.shape) == 1:
+    is_single = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
+    if is_single and not np.ma.is_masked(value):
         return value.item()
     return value
 

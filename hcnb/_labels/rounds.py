@@ -262,7 +262,7 @@ class Rounds:
         # One early error should not end an audit, so the forecast forgives one.
         last_step = sample.forecast(allowed, self._sequential_delta, forgiven=1)
         needed = 0 if last_step is None else last_step - done
-        is_refuted = sample.lower(self._sequential_delta) > allowed
+        is_refuted = sample.shows_above(allowed, self._sequential_delta)
         is_dear = is_refuted or last_step is None or needed > affordable
         if len(run.chosen) == self._size or (is_dear and len(run.chosen) <= goal.training):
             self._abandon_audit(sample, goal.target)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from hcnb._checks import MAX_POINTS, brief, one_line
@@ -164,7 +165,9 @@ def _refuse_stray_quotes(
     file: Path, cells: pd.DataFrame, separator: str, places: dict[str, int], looks_like_row: RowTest
 ) -> None:
     """A quote at the start of one cell and another far below make one cell of the rows between."""
-    has_line_break = cells.apply(lambda column: column.str.contains("[\r\n]")).any(axis=1)
+    has_line_break = np.zeros(len(cells), bool)
+    for _, column in cells.items():
+        has_line_break |= np.array(["\n" in cell or "\r" in cell for cell in column.tolist()], bool)
     for row, *record in cells[has_line_break].itertuples():
         lines = [line.split(separator) for line in re.split("[\r\n]+", separator.join(record))]
         candidates = [

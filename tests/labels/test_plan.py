@@ -199,3 +199,9 @@ def test_bad_answers_are_refused(change, message):
     plan = hcnb.plan_audit(np.arange(10), 3, labelled=[0, 1])
     with pytest.raises(ValueError, match=message):
         plan.bound(**{"errors": [0, 0, 1], "known_errors": 0} | change)
+
+
+def test_probabilities_that_were_rounded_above_1_are_still_read_as_probabilities():
+    confidence = np.linspace(0.3, 1, 1000)
+    plans = [hcnb.plan_audit(scale * confidence, 100, seed=0) for scale in (1, 1.00001, 2)]
+    assert repr(plans[0]) == repr(plans[1]) != repr(plans[2])
