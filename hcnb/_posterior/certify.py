@@ -132,8 +132,8 @@ def certify(
         )
     given = *train_points.warnings, *full_points.warnings, *posterior_warnings
     facts["warnings"] = list(dict.fromkeys(given))
-    misses = matrix.misses.sum()
-    facts["audit"] = {"size": matrix.audit_size, "misses": float(misses) if loss else int(misses)}
+    misses = float(matrix.misses.sum()) if checked.is_custom else int(matrix.misses.sum())
+    facts["audit"] = {"size": matrix.audit_size, "misses": misses}
     facts["environment"] = environment(placement(model)[0])
     bounds = risk_bounds(matrix, len(train_points), delta=settings["delta"])
     low, high = checked.range
@@ -166,7 +166,7 @@ def _checked_matrix(
         described = _describe(model, full, placement(model)[1], [], "none")
         return matrix, float(centre.mean()), described, ()
     if method == "plain":
-        floats = _FLOAT_ENTRY_BYTES * points * draws if full.loss.function else 0
+        floats = _FLOAT_ENTRY_BYTES * points * draws if full.loss.is_custom else 0
         reason = f"every loss of {points:,} points on {draws:,} draws{_TRY_SAMPLED}"
         _require(memory_gb, fixed + max(floats, working_bytes(points, points, draws)), reason)
     announce_time(model, train, full, sigma, draws, method)
@@ -181,7 +181,7 @@ def _checked_matrix(
         if method == "sampled":
             matrix = losses.sampled_matrix(sampler, draws)
             centre = matrix._values
-        elif full.loss.function:
+        elif full.loss.is_custom:
             centre, matrix = full.losses(sampler.centre), losses.plain_matrix(sampler, draws)
         else:
             state = losses.screen(sampler, method)
@@ -208,7 +208,7 @@ def _describe(
     return {
         "class": type(model).__name__,
         "digest": digest((*model.parameters(), *model.buffers())),
-        "classes": None if full.loss.function else full.classes,
+        "classes": None if full.loss.is_custom else full.classes,
         "perturbed_weights": sum(size for name, size in sizes.items() if name not in no_effect),
         "frozen_weights": sum(frozen.values()),
         "frozen": list(frozen),

@@ -28,7 +28,7 @@ def check_labels_are_not_inputs(model: nn.Module, points: Points) -> Points:
     if len(inputs.tensors) == 1:  # the labels are then a function of the data, which is no leak
         return points
     parameters = [each.name for each in positional_parameters(model)]
-    is_classifier = points.loss.function is None
+    is_classifier = not points.loss.is_custom
     replica = Replica(model)
     for place, path in enumerate(_paths(inputs, parameters)):
         is_first = path in ([0], parameters[:1])

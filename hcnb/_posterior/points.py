@@ -95,9 +95,9 @@ class Points:
                 return torch.where(failed, torch.nan, 0)  # a comparison in the loss would hide it
             return torch.from_numpy(self.loss.of(found, labels))
 
-        measure = own_loss if self.loss.function else _margin
+        measure = own_loss if self.loss.is_custom else _margin
         values = _without_nan(self._each(model, rows, measure, torch.float64, 1, forward)[0], rows)
-        return values if self.loss.function else (values <= 0).astype(float)
+        return values if self.loss.is_custom else (values <= 0).astype(float)
 
     def response(self, model: Replica, rows: np.ndarray | None) -> np.ndarray:
         """A number for each point that moves with whatever could move its loss. It may be NaN."""
@@ -105,7 +105,7 @@ class Points:
         def size(found: Tensor, _: Tensor) -> Tensor:
             return found.reshape(len(found), -1).double().nan_to_num(0, 0, 0).square().sum(dim=1)
 
-        return self._each(model, rows, size if self.loss.function else _margin, torch.float64)[0]
+        return self._each(model, rows, size if self.loss.is_custom else _margin, torch.float64)[0]
 
     def predictions(self, model: Replica) -> "Predictions":
         margins, classes, confidence = self._each(model, None, _predict, model.dtype, count=3)
@@ -183,7 +183,7 @@ def read_points(
         some = replica.as_inputs(inputs.take(spread_rows(len(inputs), MIN_BATCH)), cast)
         check_points_are_independent(replica, some)
     points = replace(points, loss=loss or ZERO_ONE, classes=max(2, first[0].numel()))
-    labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.function)
+    labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.is_custom)
     if is_custom:
         targets.check_none_missing(labels)
     if is_custom and not first.isnan().any():

@@ -31,6 +31,11 @@ class Loss:
         return loss
 
     @property
+    def is_custom(self) -> bool:
+        """A module may have a length, so the function's own truth value does not tell."""
+        return self.function is not None
+
+    @property
     def name(self) -> str:
         named = getattr(self.function, "func", self.function)  # through functools.partial
         return "0-1" if named is None else getattr(named, "__name__", type(named).__name__)

@@ -241,3 +241,16 @@ def test_a_draw_in_float64_takes_the_models_own_inputs():
     model.bias.data += 50
     drawn = hcnb.fit_posterior(model, data).draw(0)(data[0])
     assert drawn.dtype == torch.float64 and 0 < (drawn - model(data[0])).abs().max() < 0.01
+
+
+def test_a_loss_module_that_has_no_truth_value_is_still_a_loss():
+    class Sized(torch.nn.L1Loss):
+        def __len__(self):  # as torch.compile's wrapper has
+            raise TypeError("it does not support len()")
+
+    data = torch.rand(50, 2), torch.rand(50, 1)
+    model = torch.nn.Linear(2, 1)
+    losses = Sized(reduction="none"), torch.nn.L1Loss(reduction="none")
+    options = {"draws": 20, "loss_range": (0, 5)}
+    sized, plain = (hcnb.certify(model, data, data, loss=loss, **options) for loss in losses)
+    assert sized.bounds.direct == plain.bounds.direct
