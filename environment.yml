@@ -7,7 +7,7 @@ dependencies:
   - python=3.12
   - dask-core>=2025.1
   - distributed>=2025.1
-  - filelock>=3.13
+  - filelock>=3.20.4
   - jupyter>=1.0
   - jupyter_client>=8.0
   - matplotlib-base>=3.8

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import stat
+import string
 import time
 import uuid
 import warnings
@@ -20,6 +21,7 @@ Arrays = dict[str, np.ndarray]
 Location = str | os.PathLike[str]
 SNAPSHOT_SECONDS = 10.0
 PARTIAL_SUFFIX = ".hcnb-partial"
+_BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
 _PACKAGE = Path(__file__).resolve().parent
 _INSTALLED = (_PACKAGE / "_shipped").is_dir()
 SHIPPED = _PACKAGE / "_shipped" if _INSTALLED else _PACKAGE.parent
@@ -161,7 +163,7 @@ class Snapshot:
 def dump_document(
     kind: str, version: int, content: dict[str, Any], path: Location | None, replace: bool = True
 ) -> str:
-    text = "".join(_document_pieces(kind, version, content))
+    text = b"".join(_document_pieces(kind, version, content)).decode()
     if path is not None:
         file = Path(path).expanduser()
         if not replace and file.is_file() and file.read_bytes() not in (b"", text.encode()):
@@ -173,42 +175,44 @@ def dump_document(
 def write_document(kind: str, version: int, content: dict[str, Any], path: Path) -> None:
     """The same text as `dump_document` gives, without ever holding all of it in memory."""
     with atomic_write(path) as file:
-        for piece in _document_pieces(kind, version, content):
-            file.write(piece.encode())
+        file.writelines(_document_pieces(kind, version, content))
 
 
-def _document_pieces(kind: str, version: int, content: dict[str, Any]) -> Iterator[str]:
+def _document_pieces(kind: str, version: int, content: dict[str, Any]) -> Iterator[bytes]:
     """JSON with one line for each field."""
     document = {"format": kind, "version": version, **content}
-    yield "{\n"
+    yield b"{\n"
     for name, value in document.items():
-        yield f"  {json.dumps(name)}: "
+        yield f"  {json.dumps(name)}: ".encode()
         yield from _json_pieces(value, lambda part: json.dumps(part, allow_nan=False), list)
-        yield ",\n"
-    yield f'  "checksum": "{_checksum(document)}"\n}}\n'
+        yield b",\n"
+    yield f'  "checksum": "{_checksum(document)}"\n}}\n'.encode()
 
 
 def _json_pieces(
     value: Any, dump: Callable[[Any], str], arrange: Callable[[dict[str, Any]], list[str]]
-) -> Iterator[str]:
+) -> Iterator[bytes]:
     """`dump(value)` in pieces, so that one long text at a time is copied.
 
     `arrange` gives a dictionary's keys in the order in which `dump` writes them.
     """
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        parts = [(f"{json.dumps(key)}: ", value[key]) for key in arrange(value)]
-        opening, closing = "{}"
+        yield b"{"
+        for place, key in enumerate(arrange(value)):
+            yield f"{', ' if place else ''}{json.dumps(key)}: ".encode()
+            yield from _json_pieces(value[key], dump, arrange)
+        yield b"}"
     elif isinstance(value, list) and all(isinstance(part, str) for part in value):
-        parts = [("", part) for part in value]
-        opening, closing = "[]"
+        yield b"["
+        for place, part in enumerate(value):
+            yield b", " if place else b""
+            yield from _json_pieces(part, dump, arrange)
+        yield b"]"
+    elif isinstance(value, str) and value.isascii() and not value.encode().translate(None, _BASE64):
+        # Nearly all of a large file is base64, and JSON's search for things to escape is slow.
+        yield from (b'"', value.encode(), b'"')
     else:
-        yield dump(value)
-        return
-    yield opening
-    for place, (key, part) in enumerate(parts):
-        yield f", {key}" if place else key
-        yield from _json_pieces(part, dump, arrange)
-    yield closing
+        yield dump(value).encode()
 
 
 def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
@@ -235,12 +239,10 @@ def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
 def _checksum(document: dict[str, Any]) -> str:
     content = hashlib.sha256()
     for piece in _json_pieces(document, _canonical_json, sorted):
-        content.update(piece.encode())
+        content.update(piece)
     return content.hexdigest()
 
 
 def _canonical_json(value: Any) -> str:
     """A formatter may reorder keys or write 1.0 as 1, and neither changes the content."""
-    if not isinstance(value, str):
-        value = json.loads(json.dumps(value), parse_int=float)
-    return json.dumps(value, sort_keys=True)
+    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)

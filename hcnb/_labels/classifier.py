@@ -466,9 +466,8 @@ class ClassifierAudit(Audit):
         ]
         if len(rows) > 1:
             sentences.append(
-                f"So does a verdict that all {len(rows):,} rows are certified, and so does a "
-                "verdict that one is refuted. The bounds that can refute a target all hold "
-                "together. Those that can certify one hold one at a time."
+                f"The verdict on the {len(rows):,} rows together, certified or refuted, holds with "
+                "the same probability. The bounds themselves hold one at a time, not all at once."
             )
         return " ".join([*sentences, self._labels_sentence()])
 

@@ -185,9 +185,12 @@ def _plots(audit: Audit) -> str:
     answered = order.positions[np.isin(order.positions, list(answers))].tolist()
     labels = []
     bounds = []
+    passed: dict[int, set[tuple[str, float]]] = {place: set() for place in shown}
     for count in np.unique(np.linspace(0, len(answered), _PLOT_POINTS).astype(int)):
         early = {at: answers[at] for at in [*order.known.tolist(), *answered[:count]]}
         then = audit._find(early).rows
+        for place in shown:
+            then[place].passed = passed[place]
         labels.append(sum(answers[at] is not None for at in answered[:count]))
         bounds.append([(then[place].lower, then[place].upper) for place in shown])
 

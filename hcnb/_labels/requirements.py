@@ -9,7 +9,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_FLOOR, Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -127,6 +127,8 @@ class Row(ABC):
     losses: Losses
     delta: float  # for the bound that can certify the target
     refuting_delta: float  # for the other bound
+    # A rate that passes a test keeps passing it as more labels come, so a replay may share these.
+    passed: set[tuple[str, float]] = field(default_factory=set)
 
     @property
     @abstractmethod
@@ -350,8 +352,10 @@ class ScannedRow(_PositiveClassRow):
         rates = rates[(rates > min(start, end)) & (rates < max(start, end))]
         reached = start
         for rate in (rates if start < end else rates[::-1]).tolist():
-            if not passes(rate):
+            test = passes.__name__, rate
+            if test not in self.passed and not passes(rate):
                 break
+            self.passed.add(test)
             reached = rate
         return reached
 

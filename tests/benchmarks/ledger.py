@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tests.benchmarks.measuring import show
+import hcnb
+from tests.benchmarks.measuring import measured, show, timed
 
 BATCH = 1000
 ADD_TARGETS = {10**6: (1, 1500), 10**7: (10, 1500)}  # seconds and MB, by the number of items
@@ -55,7 +56,18 @@ def measure(folder, size):
     return [{"items": size, **row, "file MB": file_size} for row in rows]
 
 
+def measure_in_python():
+    confidence = np.random.default_rng(0).random(10**7)
+    audit, start, peak = measured(hcnb.Audit, confidence, target=0.05)
+    for _ in range(2):  # the first batch also unpacks the order
+        _, batch = timed(lambda: audit.record(dict.fromkeys(audit.next(BATCH), 0)) or audit.upper)
+    print(
+        f"hcnb.Audit on 10 million items: start {start:.1f} s, {peak:.0f} MB; batch {batch:.2f} s"
+    )
+
+
 def main():
+    measure_in_python()
     rows = []
     for size in ADD_TARGETS:
         with tempfile.TemporaryDirectory() as folder:

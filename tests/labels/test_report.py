@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import hcnb
+from hcnb._labels import report
 from hcnb._run import cli
 
 MARKUP = '<script>alert("$x")</script>'
@@ -57,6 +58,20 @@ def test_the_page_stands_alone_and_users_text_stays_text(run):
     facts = json.loads(run("status", "state", "--json")[1])
     for text in "audit: certified", f"{MARKUP}1", "0.9756", facts["predictions_digest"]:
         assert text in page.text
+
+
+def test_each_plot_ends_at_the_tables_bounds(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    truth = rng.random(3000) < 0.2
+    predictions = truth ^ (rng.random(3000) < 0.05)
+    audit = hcnb.ClassifierAudit(predictions, np.ones(3000), require="f1>=0.8", positive=True)
+    audit.add({item: truth[item] for item in audit.next(600)})
+    plotted = []
+    monkeypatch.setattr(report, "_svg", lambda *given: plotted.append(given) or b"")
+    report.write_page(audit, tmp_path / "report.html")
+    ((labels, curves, _),) = plotted
+    assert (labels[0], labels[-1]) == (0, 600) and curves[:, 0].tolist() == [0, 1]
+    assert curves[:, -1].tolist() == audit.table()[["lower", "upper"]].iloc[0].tolist()
 
 
 def test_the_status_carries_the_settings_and_can_fail_a_job(run):

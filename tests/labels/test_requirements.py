@@ -177,7 +177,7 @@ def test_only_the_bounds_that_can_refute_share_delta():
         alone = type(row)(row.group, row.metric, row.target, row.losses, 0.05, 0.05 / 15)
         assert (row.lower, row.upper) == (alone.lower, alone.upper)
         assert strict.lower <= row.lower and row.upper <= strict.upper
-    assert "all 15 rows are certified" in audit.table().attrs["guarantee"]
+    assert "verdict on the 15 rows together" in audit.table().attrs["guarantee"]
 
 
 def test_a_model_is_certified_only_if_every_group_meets_the_target():
