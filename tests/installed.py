@@ -53,7 +53,34 @@ def run_the_manuals_own_experiment(run, folder):
     assert "bound II" in str(shown) and "7 up to date" in run(*command, capture_output=True).stdout
 
 
+def run_the_audits_alone(scratch):
+    """The manual's two commands, in an environment that borrows nothing."""
+    page = (ROOT / "docs" / "few-labels.md").read_text("utf-8")
+    venv.create(scratch / "venv", symlinks=True)
+    commands = scratch / "venv/bin"
+    for line in re.findall("^pip (install .*)", page, re.M):
+        words = *PIP, "--python", commands / "python", *line.split(), "--no-warn-conflicts"
+        subprocess.run(words, cwd=ROOT, check=True)
+
+    rows = "".join(f"{n},{n % 2},{n},{n % 2}\n" for n in range(50))
+    (scratch / "pool.csv").write_text(f"id,prediction,confidence,label\n{rows}")
+    for words in [
+        "hcnb audit start pool.csv state --require recall>=0.5 --positive 1",
+        "hcnb audit next state 50 batch.xlsx",
+        "hcnb audit add state batch.xlsx pool.csv",
+        "hcnb audit report state report.html",
+        "hcnb audit status state --check",
+        "python -c __import__('hcnb').Pool(None,9,5).next()",
+    ]:
+        program, *arguments = words.split()
+        subprocess.run([commands / program, *arguments], cwd=scratch, check=True)
+    size = sum(file.lstat().st_size for file in (scratch / "venv").rglob("*"))
+    print(f"The audits run alone, from {size / 10**6:.0f} MB.")
+
+
 def main(kind):
+    with tempfile.TemporaryDirectory() as name:
+        run_the_audits_alone(Path(name))
     with tempfile.TemporaryDirectory() as name:
         commands, package = install(kind, scratch := Path(name))
         (empty := scratch / "an empty folder").mkdir()

@@ -25,7 +25,7 @@ from hcnb._checks import (
 from hcnb._files import Location
 from hcnb._labels import weights
 from hcnb._labels.items import Items, is_default
-from hcnb._labels.ledger import AUDIT_FORMAT, Answer, Ledger
+from hcnb._labels.ledger import AUDIT_FORMAT, Answer, Ledger, Loss
 from hcnb._labels.order import Order, Weights, draw_order
 from hcnb._labels.plan import checked_confidence
 from hcnb._labels.requirements import ErrorRow, Group, Losses, Row
@@ -108,6 +108,7 @@ class Audit:
         seed: int | None,
         is_known: np.ndarray,
         item_weights: Weights,
+        predictions: np.ndarray | None = None,
     ) -> None:
         seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
         bets = weights.bets_for(targets["error"] if targets.keys() == {"error"} else None)
@@ -116,7 +117,7 @@ class Audit:
             "delta": probability("delta", delta),
             "seed": str(seed),  # a JSON tool may round a long number
             "known": np.flatnonzero(is_known).tolist(),
-            "order": draw_order(np.flatnonzero(~is_known), item_weights, bets, seed),
+            "order": draw_order(np.flatnonzero(~is_known), item_weights, bets, seed, predictions),
             "model": None,
         }
 
@@ -197,7 +198,7 @@ class Audit:
     def _recorded_loss(self, position: int) -> float:
         return self._loss(position, self._ledger.answers.get(position))
 
-    def _losses(self, answers: Mapping[int, Answer], loss: Any) -> Losses:
+    def _losses(self, answers: Mapping[int, Answer], loss: Loss) -> Losses:
         values = np.full(self._ledger.items.size, math.nan)
         values[list(answers)] = [loss(position, answer) for position, answer in answers.items()]
         return Losses(values, [position for position, answer in answers.items() if answer is None])
@@ -394,7 +395,7 @@ class Audit:
         """The audit as text for `hcnb.load`. A `path` is replaced only if nothing in it is lost."""
         self._ledger.refresh()
         if path is not None:
-            self._ledger.save_copy(path)
+            self._ledger.save_copy(path, self._loss)
         return self._ledger.to_json()
 
 

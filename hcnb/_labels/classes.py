@@ -15,6 +15,7 @@ from hcnb._labels.items import plain
 from hcnb._labels.ledger import CANNOT_LABEL, Answer, Ledger, shown
 
 ClassName = str | int | float | bool
+_STRAY_NUMBERS = 0.1  # the share of a first batch of names that may be numbers
 
 
 def is_blank(label: Any) -> bool:
@@ -133,23 +134,32 @@ class Classes:
 
 
 def read_pool_labels(
-    source: str, pairs: list[tuple[int, Any]], ledger: Ledger
+    source: str, pairs: list[tuple[int, Any]], ledger: Ledger, correct: bool = False
 ) -> tuple[dict[int, Answer], list[str]]:
     """The good labels by position, and a message for each bad one.
 
     A pool has no predictions to learn its classes from. Unless they were declared, its labels are
-    all names or all numbers: like the earlier ones, or else like most of this batch.
+    all names or all numbers, like the earlier ones.
     """
     declared = Classes(ledger.classes)
     pairs = [(position, plain(label)) for position, label in pairs]
-    earlier = [label for label in ledger.answers.values() if label is not None]
-    usual = earlier[:1] or [
-        label for _, label in pairs if not (is_cannot_label(label) or is_blank(label))
+    replaced = dict(pairs) if correct else {}
+    earlier = [
+        at for at, label in ledger.answers.items() if label is not None and at not in replaced
     ]
-    are_names = 2 * sum(isinstance(label, str) for label in usual) > len(usual)
-    allowed = "a class name, like the others" if are_names else "a class index, from 0"
+    if earlier:
+        are_names = isinstance(ledger.answers[earlier[0]], str)
+    else:  # a text among numbers, such as "?", is far commoner than a number among names
+        numbers = sum(isinstance(class_name(label), int) for _, label in pairs)
+        are_names = numbers < _STRAY_NUMBERS * len(pairs)
+    allowed = "a class name" if are_names else "a class index, from 0"
     if declared.names:
         allowed = f"one of the classes {brief(repr(declared.names))}"
+    elif earlier:
+        allowed += (
+            f", since item {earlier[0]} has the label {shown(ledger.answers[earlier[0]])}. If the "
+            "earlier labels are wrong, correct them all at once. classes= refuses such slips"
+        )
 
     batch: dict[int, Answer] = {}
     problems = []

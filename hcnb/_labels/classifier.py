@@ -36,6 +36,7 @@ from hcnb._labels.requirements import ROW_TYPES, SIGNS, Group, Row, read_require
 
 MAX_GROUPS = 1000
 _MAX_ROWS_SHOWN = 30
+_LARGEST_OLD_BATCH = 10  # times the part of it that comes back in one call
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,12 +114,7 @@ class ClassifierAudit(Audit):
                 "it with positive= (--positive on the command line)"
             )
         scores = self._start_ledger(confidence, ids)
-        check_same_order(predictions=predictions, confidence=confidence)
-        check_same_order(predictions=predictions, ids=ids)
-        check_same_order(predictions=predictions, groups=groups)
-        if ids is None and index_of(confidence) is None:
-            warn_of_unused_index("predictions", predictions)
-
+        self._check_alignment(predictions, confidence, ids, groups)
         codes, predicted = read_predictions("predictions", predictions)
         if len(codes) != len(scores):
             raise ValueError(
@@ -134,20 +130,38 @@ class ClassifierAudit(Audit):
             pairs = self._ledger.read_by_id("known", known, "labels")
             self._ledger.add(self._read_labels("known", pairs, names))
 
-        group_codes, group_names = _checked_groups(groups, len(codes))
-        members = indices_by_part(group_codes, len(group_names))
+        stored_groups = _checked_groups(groups, len(codes))
+        members = [np.arange(len(codes))]
+        if stored_groups:
+            members = indices_by_part(unpack(stored_groups["of"]), len(stored_groups["names"]))
         is_known = self._known_mask()
         is_flagged = codes == positive_number
         item_weights = weights.for_requirements(scores, is_flagged, members, is_known, targets)
-        self._fix_settings(targets, delta, seed, is_known, item_weights)
+        self._fix_settings(targets, delta, seed, is_known, item_weights, codes)
         self._settings["model"] = {
             "predictions": pack(codes),
             "positive": positive_number,
-            "groups": None if groups is None else {"names": group_names, "of": pack(group_codes)},
+            "groups": stored_groups,
             "source": _source,
         }
         if path is not None and not self._ledger.create_file(path):
             self._go_on_from(path, has_seed=seed is not None)
+
+    def _check_alignment(self, predictions: Any, confidence: Any, ids: Any, groups: Any) -> None:
+        """These are matched by position, so no pandas index may give them another order."""
+        check_same_order(predictions=predictions, confidence=confidence)
+        check_same_order(predictions=predictions, ids=ids)
+        check_same_order(predictions=predictions, groups=groups)
+        if ids is None and index_of(confidence) is None:
+            warn_of_unused_index("predictions", predictions)
+        for name, values in ("predictions", predictions), ("groups", groups):
+            index = index_of(values)
+            if index is None or index.equals(index_of(ids)):
+                continue
+            if self._ledger.items.are_reordered_in(index):
+                raise ValueError(
+                    f"{name} is indexed by the ids, but in another order: pass {name}.loc[ids]"
+                )
 
     @classmethod
     def open(cls, path: Location) -> Self:
@@ -176,12 +190,13 @@ class ClassifierAudit(Audit):
         self._ledger = saved._ledger
 
     def _identity(self) -> dict[str, Any]:
+        groups = self._model["groups"]
         return {
             "ids or their order": self._ledger.items.digest,
             "predictions": self._predictions_digest,
             "requirements": self._settings["targets"],
             "positive class": self._positive,
-            "groups": self._model["groups"],
+            "groups": groups and (groups["names"], groups["of"]),
             "known items": self._settings["known"],
             "delta": self._settings["delta"],
             "seed": self.seed,
@@ -253,7 +268,7 @@ class ClassifierAudit(Audit):
             pairs = ledger.read_by_id("labels", labels, "labels")
             batch = self._read_labels("labels", pairs, names)
             if not unasked:
-                ledger.check_asked(batch, listed=[position for position, _ in pairs])
+                self._check_asked(batch, listed=[position for position, _ in pairs])
             # A label may take the place of a bare loss from `record` that agrees with it.
             refined = {
                 position
@@ -265,6 +280,14 @@ class ClassifierAudit(Audit):
             if len(names.names) > len(ledger.classes):
                 ledger.classes = names.names
                 ledger.is_saved = False
+
+    def _check_asked(self, batch: Iterable[int], listed: list[int]) -> None:
+        if self._settings.get("began_in_version") == 1:
+            # That version kept no record of its batches, but they came from the start of the order.
+            steps = len(self._ledger.answers) + _LARGEST_OLD_BATCH * len(listed)
+            start = set(self._unanswered(steps).tolist())
+            batch = [position for position in batch if position not in start]
+        self._ledger.check_asked(batch, listed)
 
     def _read_labels(
         self, source: str, pairs: list[tuple[int, Any]], names: Classes
@@ -486,6 +509,11 @@ class ClassifierAudit(Audit):
                 reason = f"No item is {kind} {shown(self._positive)}"
                 reasons.setdefault(reason, []).append(row)
         notes = []
+        if "fpr" in self._settings["targets"] and self._model["positive"] not in self._predictions:
+            notes.append(
+                f"The model never predicts {shown(self._positive)}, so its false-positive rate "
+                "proves nothing."
+            )
         for reason, rows in reasons.items():
             if self._model["groups"]:
                 names = dict.fromkeys(shown(row.group.name) for row in rows)
@@ -524,21 +552,33 @@ class ClassifierAudit(Audit):
 
 
 def _positive_number(positive: Any, names: Classes) -> int | None:
-    """A model that flags nothing never predicts its positive class, so that class may be new."""
     if positive is None:
         return None
     name = class_name(positive)
     if name is None:
         raise refuse("positive", positive, "one class, as a text or a number")
     number = names.number_of(name)
-    return names.add(name) if number is None else number
+    if number is not None:
+        return number
+    if len(names.names) > 1:
+        raise ValueError(
+            f"the positive class {shown(name)} is not one of the classes "
+            f"{brief(repr(names.names))}. If it is spelt right and the model never predicts it, "
+            "list it in classes= (--class on the command line)"
+        )
+    return names.add(name)  # a model that flags nothing has only the other class
 
 
-def _checked_groups(groups: Any, size: int) -> tuple[np.ndarray, list[Any]]:
-    """Each item's group as a number, and the groups' names as JSON can keep them."""
+def _checked_groups(groups: Any, size: int) -> dict[str, Any] | None:
+    """The groups as the ledger keeps them, sorted by name."""
     if groups is None:
-        return np.zeros(size, np.uint8), ["all"]
+        return None
     codes, names = read_groups(groups, size, MAX_GROUPS)
     by_text = np.argsort([str(name) for name in names], kind="stable")
-    stored = json.loads(json.dumps(names[by_text].tolist(), default=lambda name: str(plain(name))))
-    return by_text.argsort()[codes], stored
+    as_json = json.dumps(names[by_text].tolist(), default=lambda name: str(plain(name)))
+    columns = getattr(groups, "columns", [getattr(groups, "name", None)])
+    return {
+        "columns": [column for column in columns if isinstance(column, str)],
+        "names": json.loads(as_json),
+        "of": pack(by_text.argsort()[codes]),
+    }

@@ -46,6 +46,7 @@ def start(
     _refuse_merged_classes([*predicted, *classes])
 
     ids = pd.Index(rows.id)
+    groups = rows[list(group_columns)].rename(columns=group_columns).reset_index(drop=True)
     given = _no_labels()
     if known is not None:
         ledger = Ledger(AUDIT_FORMAT, Items(len(ids), ids))
@@ -58,7 +59,7 @@ def start(
             rows.prediction.array,
             rows.confidence.to_numpy(float),
             ids,
-            groups=rows[list(group_columns)].reset_index(drop=True) if by else None,
+            groups=groups if by else None,
             known=_by_id(given),
             classes=classes,
             path=state,
@@ -68,7 +69,8 @@ def start(
             },
             **settings,
         )
-    lines = [f"Read {len(rows):,} predictions, of {len(predicted):,} classes."]
+    listed = brief(repr(sorted(predicted)))
+    lines = [f"Read {len(rows):,} predictions, of {len(predicted):,} classes: {listed}."]
     names = pd.Index(predicted)
     alike = names[names.str.casefold().duplicated(keep=False)]
     if len(alike):
@@ -214,11 +216,14 @@ def _positions(table: Table, ledger: Ledger) -> list[int]:
     """An id may come back with or without the apostrophe that guards a formula, for instance."""
     texts = table.cells.id
     table.refuse(texts[texts == ""], "it has no id")
+    padded = {str(name).strip(): name for name in ledger.asked.values()}
     readings: list[Callable[[str], Any]] = [
         _without_apostrophe,
         lambda text: unicodedata.normalize("NFC", _without_apostrophe(text)),
         lambda text: unicodedata.normalize("NFD", _without_apostrophe(text)),
-        _as_integer,  # an audit from Python may have such ids
+        # An audit from Python may have integer ids, or ids with spaces around them.
+        _as_integer,
+        lambda text: padded.get(text, text),
     ]
     found = dict(zip(texts, ledger.find(texts), strict=True))
     for reading in readings:

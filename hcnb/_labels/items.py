@@ -23,6 +23,7 @@ class Items:
 
     def __init__(self, size: int, ids: pd.Index | None = None) -> None:
         self.size = size
+        self.have_ids = ids is not None
         self._index = pd.RangeIndex(size) if ids is None else ids  # None if only blocks hold them
 
     @classmethod
@@ -32,7 +33,10 @@ class Items:
         allowed = f"{size:,} distinct integers or strings, one for each item, in the items' order"
         if isinstance(ids, str | Mapping | set | frozenset) or not isinstance(ids, Iterable):
             raise refuse("ids", ids, allowed)
-        index = pd.Index(as_array("ids", ids) if hasattr(ids, "detach") else ids).infer_objects()
+        index = pd.Index(as_array("ids", ids) if hasattr(ids, "detach") else ids)
+        if isinstance(index, pd.CategoricalIndex):
+            index = index.astype(object)
+        index = index.infer_objects()
         if len(index) != size or index.inferred_type not in ("integer", "string") or index.hasnans:
             raise ValueError(
                 f"ids has {len(index):,} {index.inferred_type} values: it needs {allowed}"
@@ -46,6 +50,7 @@ class Items:
     def from_blocks(cls, size: int, blocks: list[str] | None) -> Self:
         items = cls(size)
         if blocks is not None:
+            items.have_ids = True
             items.blocks = blocks
             items._index = pd.Index(_read_block(blocks[0])) if len(blocks) == 1 else None
         return items
@@ -58,7 +63,7 @@ class Items:
     @cached_property
     def blocks(self) -> list[str] | None:
         """The ids as a file keeps them."""
-        if self.are_numbered:
+        if not self.have_ids:
             return None
         texts = (json.dumps(ids).encode() for ids in self._lists())
         return [base64.b64encode(zlib.compress(text, level=1)).decode() for text in texts]
@@ -76,6 +81,12 @@ class Items:
             return False
         # Two versions of zlib may compress the same ids differently.
         return self.blocks == other.blocks or self.digest == other.digest
+
+    def are_reordered_in(self, index: pd.Index) -> bool:
+        """Whether a pandas index holds these very ids, in another order."""
+        if not self.have_ids or is_default(index) or index.equals(self._index):
+            return False
+        return len(index) == self.size and bool(index.isin(self._index).all())
 
     def _lists(self) -> Iterator[list[Id]]:
         for start in range(0, self.size, _BLOCK):

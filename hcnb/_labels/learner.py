@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from hcnb._checks import as_array, warn_caller
+from hcnb._checks import as_array, refuse, warn_caller
 from hcnb._labels.ledger import shown
 
 Fit = Callable[[np.ndarray, np.ndarray], ArrayLike]
@@ -28,6 +28,8 @@ class Learner:
 
     def scores(self, labels: Mapping[int, Any]) -> tuple[np.ndarray, list[Any]]:
         """Every item's scores after training on `labels`, and the class of each column."""
+        if not callable(self.fit):
+            raise refuse("fit", self.fit, "a function, now that the classifier has to be trained")
         seen = list(dict.fromkeys(labels.values()))
         try:
             return self._fitted(labels)

@@ -25,7 +25,9 @@ POOL_FORMAT = "hcnb-labels"
 VERSION = 2  # of both
 CANNOT_LABEL = "cannot-label"
 Answer = str | int | float | None  # None says that the item cannot be labelled
+Loss = Callable[[int, Answer], float]
 _STAMP_BYTES = 100
+_LEAST_SAMPLE = 0.1  # of a table's rows, that we expect a user to keep
 
 
 class RefusedItems(ValueError):
@@ -125,8 +127,9 @@ class Ledger:
             return True
         if all(position in self.asked for position in positions):
             return False
-        # Dropping rows leaves their numbers rising. Sorting or shuffling leaves them small.
-        return index.is_monotonic_increasing or index.max() < max(len(index), self.items.size / 2)
+        # Dropping rows leaves their numbers rising. Shuffling or sampling them leaves them small.
+        small = max(len(index) / _LEAST_SAMPLE, self.items.size / 2)
+        return index.is_monotonic_increasing or index.max() < small
 
     # Questions and answers
 
@@ -315,37 +318,45 @@ class Ledger:
     def to_json(self) -> str:
         return dump_document(self.kind, VERSION, self._content(), None)
 
-    def save_copy(self, path: Location) -> None:
-        """An existing file is replaced only if nothing in it is lost."""
+    def save_copy(self, path: Location, loss: Loss | None = None) -> None:
+        """An existing file is replaced only if nothing in it is lost.
+
+        `loss` gives an answer's loss, so that a label can stand for the bare loss that it replaced.
+        """
         file = _absolute(path)
         with _lock(file):
             if _stamp_of(file):
-                self._take_over_from(file)
+                self._take_over_from(file, loss)
             self._write(file)
 
-    def _take_over_from(self, file: Path) -> None:
+    def _take_over_from(self, file: Path, loss: Loss | None) -> None:
         try:
             saved = self.open(file, self.kind)
         except ValueError:
             saved = None
         if saved is None or not self._is_about_the_same(saved):
             raise ValueError(f"{file} already holds something else: choose a new name")
-        if not self._has_all_of(saved):
+        if not self._has_all_of(saved, loss):
             raise ValueError(f"{file} has labels that this audit lacks: load it, and go on")
         self.asked = saved.asked | self.asked
         self.classes = list(dict.fromkeys([*self.classes, *saved.classes]))
 
-    def _has_all_of(self, older: "Ledger") -> bool:
+    def _has_all_of(self, older: "Ledger", loss: Loss | None) -> bool:
         count = len(older.corrections)
         if self.corrections[:count] != older.corrections:
             return False
         as_it_was = dict(self.answers)
         for correction in reversed(self.corrections[count:]):
             as_it_was[correction["position"]] = correction["before"]
-        return all(
-            position in as_it_was and answer in (None, as_it_was[position])
-            for position, answer in older.answers.items()
-        )
+        for position, answer in older.answers.items():
+            if position not in as_it_was:
+                return False
+            ours = as_it_was[position]
+            if loss and isinstance(answer, float):
+                ours = loss(position, ours)
+            if answer not in (None, ours):
+                return False
+        return True
 
 
 def _absolute(path: Location) -> Path:

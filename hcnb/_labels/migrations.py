@@ -34,6 +34,7 @@ def _audit(old: dict[str, Any]) -> dict[str, Any]:
             "bet_weights": old["bet_weights"],
         },
         "model": None,
+        "began_in_version": 1,
     }
     classes = []
     if table := old["table"]:

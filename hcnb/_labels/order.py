@@ -21,7 +21,13 @@ class Weights(NamedTuple):
     values: np.ndarray
 
 
-def draw_order(positions: np.ndarray, weights: Weights, bets: Bets, seed: int) -> dict[str, Any]:
+def draw_order(
+    positions: np.ndarray,
+    weights: Weights,
+    bets: Bets,
+    seed: int,
+    predictions: np.ndarray | None = None,
+) -> dict[str, Any]:
     """Sample those items without replacement, in proportion to their weights.
 
     The result is stored, and never drawn again: NumPy may change its random streams.
@@ -29,7 +35,10 @@ def draw_order(positions: np.ndarray, weights: Weights, bets: Bets, seed: int) -
     positions = positions.astype(np.uint32)
     # The stream depends on what is audited. With a reused seed, a retrained model would otherwise
     # be tested beside the very items that it was trained on.
-    key = bytes.fromhex(array_digest(positions, weights.levels))
+    audited = [positions, weights.levels]
+    if predictions is not None:
+        audited.append(predictions.astype("<u4"))
+    key = bytes.fromhex(array_digest(*audited))
     stream = np.random.SeedSequence(seed, spawn_key=tuple(key))
     arrivals = np.random.default_rng(stream).exponential(size=len(positions))
     arrivals /= weights.values[weights.levels]

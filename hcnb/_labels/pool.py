@@ -30,9 +30,9 @@ from hcnb._labels.classes import (
     checked_classes,
     read_pool_labels,
 )
-from hcnb._labels.items import Items, is_default, plain
+from hcnb._labels.items import Id, Items, is_default, plain
 from hcnb._labels.learner import HOW_TO_CORRECT, Fit, Learner, agree_only_by_chance
-from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger
+from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger, shown
 from hcnb._labels.plan import MAX_LABELS
 from hcnb._labels.rounds import Goal, Rounds, Rule, Run
 from hcnb._progress import progress
@@ -93,7 +93,8 @@ class Pool:
         The class of each column of the scores. Without it, labels are either class numbers, or
         names that are numbered in the alphabetical order of those seen so far.
     ids : `size` distinct integers or strings, optional
-        The file keeps them, and refuses a pool with others. Labels may then also come by id.
+        The file keeps them, and refuses a pool with others. If they are texts, labels may
+        also come by id. An integer key is always an index.
     target_of : "classifier" or "labels"
         Whether the target is for `bound`, or for the tighter `label_bound`.
 
@@ -144,7 +145,7 @@ class Pool:
             self._ledger = Ledger.open(path, POOL_FORMAT)
             self._check_reopened(items, seed)
         with self._ledger.editing():
-            if not items.are_numbered and self._ledger.items.are_numbered:
+            if items.have_ids and not self._ledger.items.have_ids:
                 self._ledger.rename(items)
             if declared.names and declared.names != self._ledger.classes:
                 self._ledger.classes = declared.names
@@ -173,14 +174,11 @@ class Pool:
     def _begin_run(self, seed: int) -> None:
         ledger = self._ledger
         goal = self._goal
-        stored = self._stored_run()
-        if stored and stored["audit"]:
+        if self._stored_run():
             return
         count = len(ledger.answers)
         if count > goal.limit:
             raise refuse("budget", goal.limit, f"at least the {count:,} labels already known")
-        if stored:
-            return
         if ledger.runs and count == goal.limit < self._size:
             raise ValueError(
                 f"{ledger.file} already has {count:,} labels, which leaves none of the budget for "
@@ -221,14 +219,17 @@ class Pool:
         ledger = self._ledger
         if ledger.items.size != self._size:
             raise ValueError(f"{ledger.file} is about a pool of {ledger.items.size:,} items")
-        both_have_ids = not (items.are_numbered or ledger.items.are_numbered)
+        both_have_ids = items.have_ids and ledger.items.have_ids
         if both_have_ids and not items.are_same(ledger.items):
             raise ValueError(f"{ledger.file} is about other ids, or the same in another order")
         stored = self._stored_run()
-        fit_is_alike = both_have_ids or self._fit is None or self._check_fresh_fit(stored)
+        is_identified = both_have_ids and not items.are_numbered  # any order can be renumbered
+        fit_is_alike = is_identified or self._fit is None or self._check_fresh_fit(stored)
         if stored is None:
             return
-        self._was_finished = self._rounds().is_finished
+        rounds = self._rounds()
+        rounds.catch_up(self._batch)
+        self._was_finished = rounds.is_finished
         changed = [
             role
             for role, name in self._names().items()
@@ -268,8 +269,8 @@ class Pool:
             raise ValueError(
                 f"{self._ledger.file} seems to be about another pool, or this one in another "
                 "order: a fresh fit on its labels agrees with its classifier little better than "
-                "chance. If it is the same pool, open it once with fit=None and ids=, and pass "
-                "those ids from then on"
+                "chance. If it is the same pool, open it once with fit=None and with texts as "
+                "ids=, and pass those ids from then on"
             )
         return np.array_equal(fresh, stored)
 
@@ -320,7 +321,7 @@ class Pool:
         ledger = self._ledger
         with ledger.editing():
             pairs = ledger.read_by_id(source, labels, "labels", self._positions)
-            batch, problems = read_pool_labels(source, pairs, ledger)
+            batch, problems = read_pool_labels(source, pairs, ledger, correct)
             if not unasked:
                 ledger.check_asked(batch, listed=[position for position, _ in pairs])
             refused = set() if correct else set(ledger.contradictions(batch))
@@ -347,14 +348,19 @@ class Pool:
         ledger.add(batch)
 
     def _positions(self, source: str, keys: list[Any]) -> list[int]:
-        """Keys are indices. They are ids if they are texts, or if only as ids were they asked."""
+        """A text is an id, and an integer is an index."""
         ledger = self._ledger
         keys = [plain(key) for key in keys]
-        if not ledger.items.are_numbered:
-            are_asked_ids = set(keys) <= set(ledger.asked.values())
-            are_texts = any(isinstance(key, str) for key in keys)
-            if are_texts or (are_asked_ids and not set(keys) <= ledger.asked.keys()):
-                return ledger.positions(source, keys)
+        if ledger.items.have_ids and any(isinstance(key, str) for key in keys):
+            return ledger.positions(source, keys)
+        if ledger.items.have_ids and not ledger.asked.keys() >= set(keys):
+            as_ids = ledger.find(keys)
+            if -1 not in as_ids and as_ids != keys:
+                warn_caller(
+                    f"The keys of {source} are read as indices from 0, though they are all among "
+                    "the ids too. If they are meant as ids, the result is wrong: give the pool "
+                    "its ids as texts, and key the labels by those."
+                )
         return [whole_number(f"an index of {source}", key, 0, self._size - 1) for key in keys]
 
     def _warn_of_strange_class(self, batch: dict[int, Answer]) -> None:
@@ -362,12 +368,12 @@ class Pool:
         classifier = (self._stored_run() or {}).get("classifier")
         if not classifier or self._ledger.classes:
             return
-        columns = max(2, len(classifier["classes"]))
+        classes = {0, 1, *classifier["classes"]}
         for position, label in batch.items():
-            if isinstance(label, int) and label >= columns:
+            if label is not None and label not in classes:
                 warn_caller(
-                    f"Item {position} has the label {label}, but fit has given scores for only "
-                    f"{columns} classes. If that is a slip, {HOW_TO_CORRECT}."
+                    f"Item {position} has the label {shown(label)}, which is not among the "
+                    f"classifier's classes. If that is a slip, {HOW_TO_CORRECT}."
                 )
                 return
 
@@ -388,10 +394,10 @@ class Pool:
         bought = [item for item in [*never_asked, *ledger.asked] if item in labels]
         predictions = rounds.run.predictions()
         filled = predictions.copy()
-        filled[list(labels)] = list(labels.values())
+        filled[list(labels)] = np.array(list(labels.values()), object)
         return LabelledPool(
-            labels=np.array(filled.tolist()),
-            predictions=np.array(predictions.tolist()),
+            labels=_narrowed(filled),
+            predictions=_narrowed(predictions),
             bought=np.array(bought, np.int64),
             bound=rounds.bound,
             label_bound=rounds.label_bound,
@@ -532,24 +538,35 @@ def _ask(oracle: Callable[[np.ndarray], Any], indices: list[int], pool: Pool) ->
     answer = oracle(np.array(indices))
     if isinstance(answer, pd.DataFrame) and answer.shape[1] == 1:
         answer = answer.iloc[:, 0]
-    index = index_of(answer)
-    has_own_index = index is not None and not is_default(index)
-    names = [indices, pool._ledger.ids(indices)]
-    is_by_key = has_own_index and any(index.isin(keys).all() for keys in names)
-    if not (is_by_key or isinstance(answer, Mapping)):
-        is_sequence = hasattr(answer, "__len__") and not isinstance(answer, str | set | frozenset)
-        if not is_sequence or getattr(answer, "ndim", 1) == 0 or len(answer) != len(indices):
-            raise refuse("oracle's answer", answer, f"{len(indices)} labels, one for each index")
-        if has_own_index:
-            warn_caller(
-                "The index of the oracle's answer does not name the items that were asked, so its "
-                "labels are read in the order of the indices, which is increasing. If that is "
-                "their order, return .to_numpy(). If the index holds ids, pass them as ids=."
-            )
-        answer = dict(zip(indices, answer if index is None else answer.to_numpy(), strict=True))
-    pool._add("oracle", answer)
+    pool._add("oracle", _by_index(answer, indices, pool._ledger.ids(indices)))
     if missing := sorted(set(indices) - pool.answers.keys()):
         raise ValueError(f"oracle gives no label for item {missing[0]}")
+
+
+def _by_index(answer: Any, indices: list[int], ids: list[Id]) -> Mapping[Any, Any] | pd.Series:
+    """An oracle's answer is read by its keys if they name what was asked, and else in order."""
+    index = index_of(answer)
+    has_own_index = index is not None and not is_default(index)
+    if has_own_index or isinstance(answer, Mapping):
+        keys = {plain(key) for key, _ in answer.items()}
+        if keys <= set(indices):
+            return answer
+        if keys <= set(ids):
+            index_by_id = dict(zip(ids, indices, strict=True))
+            pairs = [(index_by_id[plain(key)], label) for key, label in answer.items()]
+            return pd.Series([label for _, label in pairs], [at for at, _ in pairs], dtype=object)
+    if isinstance(answer, Mapping):
+        return answer  # the pool refuses it, and names a wrong key
+    is_sequence = hasattr(answer, "__len__") and not isinstance(answer, str | set | frozenset)
+    if not is_sequence or getattr(answer, "ndim", 1) == 0 or len(answer) != len(indices):
+        raise refuse("oracle's answer", answer, f"{len(indices)} labels, one for each index")
+    if has_own_index:
+        warn_caller(
+            "The index of the oracle's answer does not name the items that were asked, so its "
+            "labels are read in the order of the indices, which is increasing. If that is their "
+            "order, return .to_numpy(). If the index holds ids, pass them as ids=."
+        )
+    return dict(zip(indices, answer if index is None else answer.to_numpy(), strict=True))
 
 
 def _checked_goal(
@@ -573,6 +590,12 @@ def _checked_goal(
     return Goal(
         limit, reserve, probability("target", target), target_of, probability("delta", delta)
     )
+
+
+def _narrowed(classes: np.ndarray) -> np.ndarray:
+    """From objects to numbers or texts, unless they are a mixture."""
+    values = classes.tolist()
+    return np.array(values) if len(set(map(type, values))) == 1 else classes
 
 
 def _name_of(function: Any) -> str:

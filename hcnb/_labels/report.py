@@ -60,6 +60,7 @@ def summary(audit: Audit) -> dict[str, Any]:
     findings = audit._now()
     targets = ledger.settings["targets"]
     model = audit if isinstance(audit, ClassifierAudit) else None
+    groups = model._model["groups"] if model else None
     numbers = {"upper": audit.upper, "lower": audit.lower, "estimate": audit.estimate}
     return {
         **_without_nan(numbers),
@@ -76,6 +77,7 @@ def summary(audit: Audit) -> dict[str, Any]:
         ],
         "require": [f"{metric}{SIGNS[metric]}{target}" for metric, target in targets.items()],
         "positive": model._positive if model else None,
+        "by": groups["columns"] if groups else [],
         "classes": ledger.classes,
         "delta": ledger.settings["delta"],
         "seed": audit.seed,
@@ -159,6 +161,7 @@ def _identity(facts: Mapping[str, Any]) -> str:
         "Labels still awaited": f"{facts['pending']:,}",
         "Classes": ", ".join(map(str, facts["classes"])) or None,
         "Positive class": facts["positive"],
+        "Grouped by": ", ".join(facts["by"]) or None,
         "Probability of a wrong verdict (delta)": facts["delta"],
         "Seed of the random order": facts["seed"],
         "The pool: SHA-256 of its ids": facts["ids_digest"],

@@ -113,7 +113,8 @@ class Rounds:
         """1 where the classifier is wrong or the item cannot be labelled; NaN where not chosen."""
         chosen = self.run.chosen
         errors = np.full(self._size, math.nan)
-        errors[chosen] = self.run.predictions()[chosen] != [self._answers[item] for item in chosen]
+        labels = np.array([self._answers[item] for item in chosen], object)
+        errors[chosen] = self.run.predictions()[chosen] != labels
         return errors
 
     def _order(self) -> Order:
@@ -158,10 +159,18 @@ class Rounds:
 
     def advance(self, learner: Learner, rule: str | Rule, batch: int) -> None:
         """`batch` is the fewest labels that are worth asking for."""
-        audit = self.run.audit
-        if audit is None:
+        if self.run.audit is None:
             self._train(learner, rule, batch)
-        elif "margins" in audit:  # from a file of version 1
+        else:
+            self._step_audit(self.run.audit, batch)
+
+    def catch_up(self, batch: int) -> None:
+        """Take an audit as far as the answers go. A file of version 1 did not keep its progress."""
+        while self.run.audit and not (self.pending or self.is_finished):
+            self._step_audit(self.run.audit, batch)
+
+    def _step_audit(self, audit: dict[str, Any], batch: int) -> None:
+        if "margins" in audit:  # from a file of version 1
             self._begin_audit(unpack(audit["margins"]))
         else:
             self._go_on_auditing(batch)

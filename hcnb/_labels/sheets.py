@@ -23,8 +23,10 @@ MAX_WORKBOOK_BATCH = 100_000
 FORMULA_STARTS = ("=", "+", "-", "@")
 _WORKBOOKS = (".xlsx", ".xlsm")
 _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
+_ONLY_READ = (".xlsm", ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar")
 _LONGEST_EXACT_NUMBER = 10**15  # a spreadsheet keeps 15 digits
 _LONGEST_CELL = 32_767
+_SPARE_COLUMNS = 30  # to the right of the wanted ones, where a labeller may have typed
 _MAX_ROWS_NAMED = 5
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NUMBER_OR_DATE = re.compile(
@@ -195,12 +197,14 @@ def _read_workbook(file: Path, columns: Columns) -> Table:
             raise BadTable(f"{file} has the columns on several sheets, {titles}: keep only one")
         ((sheet, places),) = usable.items()
         rows = {}
-        values = sheet.iter_rows(min_row=2, max_col=max(places.values()) + 1, values_only=True)
+        has_more = len(headers) > 1 or len(headers[sheet]) > len(columns)
+        width = max(places.values()) + 1
+        values = sheet.iter_rows(min_row=2, max_col=width + _SPARE_COLUMNS, values_only=True)
         for row, cells in enumerate(values, start=2):
-            if any(cell is not None for cell in cells):
+            if cells.count(None) < len(cells):
+                has_more |= cells[width:].count(None) < _SPARE_COLUMNS
                 _check_id_is_whole(file, row, cells[places["id"]])
                 rows[row] = [_text_of(cells[place]) for place in places.values()]
-        has_more = len(headers) > 1 or len(headers[sheet]) > len(columns)
     texts = pd.DataFrame(list(rows.values()), list(rows), list(places), dtype=str)
     return Table(file, texts, ",", has_more)
 
@@ -254,8 +258,8 @@ def _check_id_is_whole(file: Path, row: int, cell: Any) -> None:
 
 def check_batch_file(file: Path, count: int) -> None:
     """Refuse at once what `write_batch` could not write."""
-    if file.suffix.lower() == ".xlsm":
-        raise ValueError(f"{file} would be a workbook with macros: use .xlsx")
+    if file.suffix.lower() in _ONLY_READ:
+        raise ValueError(f"hcnb does not write {file.suffix} files: use .xlsx or .csv")
     if is_workbook(file) and count > MAX_WORKBOOK_BATCH:
         raise ValueError(
             f"{file} would have {count:,} rows, and the limit for a workbook is "

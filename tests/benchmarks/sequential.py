@@ -7,12 +7,14 @@ FOLDER may hold cifar10.npz: public predictions, with the arrays label, predicti
 
 import bisect
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import hcnb
 from hcnb import _files
+from hcnb._labels.requirements import Losses
 from hcnb.experiments._records import read_record
 from tests.benchmarks.measuring import show
 
@@ -40,12 +42,15 @@ def public_pool(file):
         return arrays["prediction"], arrays["confidence"], arrays["label"]
 
 
-def first_crossing(audit, labels):
+def first_crossing(audit, wrong):
     """The first count of labels at which the bets reject the target. No verdict comes sooner."""
-    order = audit._order.positions.tolist()
+    order = audit._order.positions
+    (unlabelled,) = audit._now().rows
 
     def has_crossed(count):
-        (row,) = audit._find({at: str(labels[at]) for at in order[:count]}).rows
+        losses = np.full(len(wrong), np.nan)
+        losses[order[:count]] = wrong[order[:count]]
+        row = replace(unlabelled, losses=Losses(losses, []))
         if row.metric == "error":
             return row.sample.shows_below(row.target * len(order), row.delta)
         return row._certifies(row.target)
@@ -68,7 +73,7 @@ def labels_to_certify(pool, requirement, seed):
         classes=np.unique(labels),
         seed=seed,
     )
-    count = first_crossing(audit, labels)
+    count = first_crossing(audit, predictions != labels)
     while audit.verdict == "open":
         audit.add({item: labels[item] for item in audit.next(count)})
         count = 1

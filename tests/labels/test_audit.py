@@ -96,6 +96,7 @@ ROW_NUMBERS = {
     "default": pd.Series([0, 1, 0, 0]),
     "two rows": pd.Series([0, 1]),
     "after dropna": pd.Series([0, None, 1, 0]).dropna(),
+    "sampled": pd.Series(np.zeros(1900)).sample(1500, random_state=0),
     "sorted": pd.Series([1, 0, 1, 0]).sort_values(),
 }
 
@@ -107,7 +108,7 @@ ROW_NUMBERS = {
         lambda series: hcnb.Audit(CONFIDENCE, known=series),
         lambda series: hcnb.ClassifierAudit(WRONG, CONFIDENCE, known=series),
         lambda series: hcnb.ClassifierAudit(WRONG, CONFIDENCE).add(series),
-        lambda series: hcnb.Pool(None, 2000, 100, known=series),
+        lambda series: hcnb.Pool(None, 2000, 1600, known=series),
         lambda series: hcnb.Pool(None, 2000, 100).add(series),
     ],
 )

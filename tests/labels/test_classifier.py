@@ -20,13 +20,38 @@ def audited(count, **options):
     return audit
 
 
-def test_its_error_is_bounded_as_by_an_audit_of_the_losses():
+def test_labels_give_the_same_bounds_as_their_losses():
     ours = audited(300, require="error<=0.1")
-    plain = hcnb.Audit(CONFIDENCE, target=0.1, seed=0)
+    plain = hcnb.ClassifierAudit(PREDICTIONS, CONFIDENCE, require="error<=0.1", seed=0)
     plain.record({item: PREDICTIONS[item] != TRUTH[item] for item in plain.next(300)})
     assert str(ours) == str(plain) == str(hcnb.load(ours.to_json()))
     (row,) = ours.table().itertuples(index=False)
     assert row == ("all", "error", plain.estimate, plain.lower, plain.upper, 0.1, "certified")
+
+
+def test_a_reused_seed_does_not_test_a_retrained_model_on_its_training_labels():
+    first = hcnb.ClassifierAudit(PREDICTIONS, np.ones(SIZE), seed=0).next(300)
+    retrained = PREDICTIONS.copy()
+    retrained[first] = TRUTH[first]
+    second = hcnb.ClassifierAudit(retrained, np.ones(SIZE), seed=0).next(300)
+    assert len(set(first) & set(second)) < 100
+
+
+def test_a_misspelt_positive_class_certifies_no_false_positive_rate():
+    with pytest.raises(ValueError, match="positive class 'frad' is not one of"):
+        hcnb.ClassifierAudit(["ok", "fraud"], [1, 2], require="fpr<=0.01", positive="frad")
+    audit = hcnb.ClassifierAudit(["ok", "ok"], [1, 2], require="fpr<=0.01", positive="fraud")
+    assert "never predicts 'fraud'" in str(audit)
+
+
+@pytest.mark.parametrize("name", ["predictions", "groups"])
+def test_a_series_that_has_the_ids_in_another_order_is_refused(name):
+    table = pd.DataFrame({"id": ["a", "b", "c"], "predictions": [0, 1, 1], "groups": [1, 1, 2]})
+    given = {"predictions": table.predictions, "confidence": [1, 2, 3], "ids": table.id}
+    by_id = table.set_index("id")[name]
+    with pytest.raises(ValueError, match=f"{name} is indexed by the ids, but in another order"):
+        hcnb.ClassifierAudit(**given | {name: by_id[::-1]})
+    assert len(hcnb.ClassifierAudit(**given | {name: by_id}).next(9)) == 3
 
 
 @pytest.mark.parametrize(
@@ -58,10 +83,12 @@ def test_a_blank_label_is_pending_and_a_strange_one_refuses_the_whole_batch():
     assert audit.to_json() == before
 
 
-def test_a_label_may_replace_a_bare_loss_that_agrees_with_it():
+def test_a_label_may_replace_a_bare_loss_that_agrees_with_it(tmp_path):
     audit = hcnb.ClassifierAudit(["cat", "dog"], [1, 2])
     audit.record({0: True, 1: False})
+    audit.to_json(tmp_path / "audit.json")
     audit.add({0: "dog"})
+    audit.to_json(tmp_path / "audit.json")
     audit.record({0: True})
     with pytest.raises(ValueError, match="already has the loss 0"):
         audit.add({1: "cat"})

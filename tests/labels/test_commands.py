@@ -271,6 +271,10 @@ def test_a_workbook_keeps_every_id_as_text_both_ways(audit):
     header, *rows = batch.active.rows
     assert [cell.value for cell in header] == ["id", "label"]
     assert {(name.value, name.data_type) for name, _ in rows} == {(id_, "s") for id_ in AWKWARD}
+    batch.active["C2"] = 3  # beside the column of labels
+    batch.save("batch.xlsx")
+    assert "not added" in audit("next other 99 batch.xlsx", fails=True)
+    batch.active["C2"] = None
     for _, label in rows:
         assert label.number_format == "@"
         label.value = 3.0
@@ -300,6 +304,7 @@ def test_a_bad_workbook_is_refused_with_its_cause(audit, monkeypatch):
     Path("labels.xlsx").write_text(LABELS)
     assert "not a readable .xlsx" in audit("add state labels.xlsx", fails=True)
     assert "use .xlsx" in audit("next state 3 batch.ods", fails=True)
+    assert "use .xlsx or .csv" in audit("next state 3 batch.csv.gz", fails=True)
     monkeypatch.setattr(sheets, "MAX_WORKBOOK_BATCH", 2)
     assert "ask for fewer" in audit("next state 3 batch.xlsx", fails=True)
     assert status(audit)["pending"] == 0

@@ -1,6 +1,6 @@
 """Files that earlier releases wrote. They are never regenerated.
 
-version-1/expected.json has what the release that wrote them found, and what it went on to ask.
+Each expected.json has what the release that wrote them found, and what it went on to ask.
 """
 
 import json
@@ -54,6 +54,7 @@ def test_the_commands_go_on_with_their_old_file(copy_of, tmp_path):
     expected = EXPECTED["commands-open.json"]
     batch = tmp_path / "batch.csv"
     batch.write_text("id,label\n" + "".join(f"{item},bird\n" for item in expected["next"]))
+    assert cli.main(["audit", "next", str(file), "1", str(tmp_path / "newer.csv")]) == 0
     assert cli.main(["audit", "add", str(file), str(batch)]) == 0
     audit = hcnb.load(file)
     assert audit.labels == expected["labels"] + 12
@@ -86,6 +87,30 @@ def test_a_pool_buys_what_it_would_have_bought_and_nothing_twice(name, copy_of):
         assert result.bound == pytest.approx(expected["bound"], abs=1e-12)
 
 
+@pytest.mark.parametrize("name", ["pool-budget-finished.json", "pool-target-finished.json"])
+def test_a_finished_pool_does_not_pass_for_a_new_result(name, copy_of):
+    file = copy_of(f"version-1/{name}")
+    result = hcnb.label_pool(fit, None, 600, path=file, **EXPECTED[name]["limits"])
+    assert "stored result" in str(result)
+
+
 def test_a_pool_keeps_its_labels_under_other_settings(copy_of):
     pool = hcnb.Pool(None, 3000, 20, path=copy_of("labels-v1.json"), known={9: 1})
     assert list(pool.answers.items()) == [(5, 1), (2, 0), (9, 1)]
+
+
+def test_version_2_files_open_whole(copy_of):
+    expected = json.loads((HERE / "version-2" / "expected.json").read_text())
+    audit = hcnb.load(HERE / "version-2" / "audit.json")
+    bounds = audit.table()[["lower", "upper"]].to_numpy()
+    assert bounds == pytest.approx(np.array(expected["audit"]["table"]))
+    assert (audit.next(12), audit.labels) == (
+        expected["audit"]["next"],
+        expected["audit"]["labels"],
+    )
+    assert "after 1 correction" in str(audit)
+
+    pool = hcnb.Pool(None, 600, 200, path=copy_of("version-2/labels.json"))
+    assert pool.next() == expected["labels"]["next"]
+    pool.add({index: TRUTH[index] for index in pool.next()})
+    assert pool.result.bound == expected["labels"]["bound"]

@@ -464,3 +464,54 @@ def test_an_oracles_series_is_read_by_its_index_and_one_bad_label_loses_no_other
     with pytest.raises(ValueError, match="gives the label None") as caught:
         hcnb.label_pool(None, lambda i: [None, *TRUTH[i[1:]]], SIZE, 200, path=tmp_path / "f")
     assert len(caught.value.bought) == 43
+
+
+def test_integer_ids_are_never_guessed_to_be_indices_or_the_reverse(recwarn):
+    ids = np.arange(1, SIZE + 1)
+    by_id = pd.Series(TRUTH, ids)
+    result = hcnb.label_pool(least_squares, lambda i: by_id[i[::-1] + 1], SIZE, 200, ids=ids)
+    assert np.array_equal(result.labels[result.bought], TRUTH[result.bought]) and not recwarn
+    with pytest.warns(UserWarning, match="read as indices from 0"):
+        hcnb.Pool(least_squares, SIZE, 200, ids=ids, known=by_id[:50].to_dict())
+
+
+def test_ids_that_count_from_0_are_kept_too(tmp_path):
+    hcnb.Pool(least_squares, SIZE, 200, ids=range(SIZE), path=tmp_path / "labels")
+    with pytest.raises(ValueError, match="the same in another order"):
+        hcnb.Pool(least_squares, SIZE, 200, ids=np.arange(SIZE)[::-1], path=tmp_path / "labels")
+
+
+def test_texts_that_were_taken_for_class_names_can_be_corrected():
+    pool = hcnb.Pool(least_squares, SIZE, 200)
+    truth = {index: TRUTH[index] for index in pool.next()}
+    with pytest.raises(ValueError, match=r"gives the label '\?'"):
+        pool.add(truth | dict.fromkeys(list(truth)[:30], "?"))
+    assert set(pool.answers.values()) == {0, 1}
+    pool = hcnb.Pool(least_squares, SIZE, 200)
+    truth = {index: TRUTH[index] for index in pool.next()}
+    pool.add(dict.fromkeys(truth, "timeout"))
+    with pytest.raises(ValueError, match="has the label 'timeout'"):
+        pool.add(truth)
+    pool.add(truth, correct=True)
+    assert pool.answers == truth
+
+
+def test_a_misspelt_name_in_an_audit_gets_a_warning():
+    pool = hcnb.Pool(least_squares, SIZE, 300, rule="random")
+    pool.add({index: ["cold", "warm"][TRUTH[index]] for index in pool.next()})
+    with pytest.warns(UserWarning, match="has the label 'Warm'"):
+        pool.add({pool.next()[0]: "Warm"})
+
+
+def test_classes_may_mix_numbers_and_names():
+    names = np.array([0, "other"], object)
+    mixed = hcnb.label_pool(least_squares, names[TRUTH].take, SIZE, 300, seed=0, classes=names)
+    plain = hcnb.label_pool(least_squares, TRUTH.take, SIZE, 300, seed=0)
+    assert mixed.bound == plain.bound and mixed.labels.tolist() == names[plain.labels].tolist()
+
+
+def test_a_pool_without_its_fit_says_when_it_needs_one():
+    pool = hcnb.Pool(None, SIZE, 200)
+    pool.add({index: TRUTH[index] for index in pool.next()})
+    with pytest.raises(ValueError, match="fit must be a function"):
+        pool.next()

@@ -79,6 +79,7 @@ def test_the_status_carries_the_settings_and_can_fail_a_job(run):
     facts = json.loads(printed, parse_constant=pytest.fail)
     assert code == 1 and facts["verdict"] == "open" and facts["estimate"] is None
     assert facts["require"] == ["recall>=0.7", "precision>=0.8", "error<=0.1"]
+    assert facts["by"] == ["country"]
     assert (facts["positive"], facts["delta"], facts["items"]) == (MARKUP, 0.05, 400)
     assert [row["group"] for row in facts["table"]] == [MARKUP] * 3 + ["fr"] * 3
     assert run("status", "state")[0] == 0
