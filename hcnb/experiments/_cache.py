@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from hcnb._checks import as_array, whole_number
 from hcnb._files import Arrays, Snapshot
 from hcnb._progress import progress
-from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._fingerprint import first_fingerprint as fingerprint
 from hcnb.experiments._parameters import RunParameters
 
 

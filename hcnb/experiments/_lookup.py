@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hcnb.experiments import _data, _records
+from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
 from hcnb.experiments._parameters import RunParameters
 from hcnb.experiments._records import Measurements, Record
 from hcnb.experiments._settings import PAPER_CHECKPOINTS, Run, Settings
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
 
 def digest_of(data: _data.Images | None, params: RunParameters) -> str:
     return data.digest if data else _data.official_digest(params.dataset)
+
+
+def study_digest(measure: Callable[[Settings], Any] | None, params: RunParameters) -> str:
+    """Names a study's records. One that has records by the first rules keeps their name."""
+    first = first_fingerprint(measure)
+    findings = Findings()
+    present = fingerprint(Named("measure", measure), findings=findings)
+    findings.warn()
+    if not findings.is_beyond_first_rules and _records.has_records(first, params.output_dir):
+        return first
+    return present
 
 
 def find(runs: Iterable[Run], params: RunParameters) -> Iterator[tuple[Any, str]]:

@@ -2,8 +2,9 @@
 
 import os
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from hcnb._checks import as_array, check_same_order, refuse
 from hcnb._files import array_digest, read_arrays
@@ -18,9 +20,13 @@ from hcnb._posterior import runtime
 from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.replica import trainable
 from hcnb.experiments._data import KEYS, Images, check_keys
-from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
+from hcnb.experiments._parameters import RunParameters
+from hcnb.experiments._records import has_records
 
 _ALLOWED = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
+# A TorchScript graph cites the lines that it came from, and numbers each class that it compiles.
+_SOURCE_AND_SERIALS = re.compile(r" # .*|___torch_mangle_\d+\.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,25 +37,38 @@ class OwnExperiment:
     training_points: int
     model: Callable[[], Any]
     train: Callable[..., Any]
-    code_digest: str  # of both functions, and of the initial weights
+    code_digest: str  # of both functions, and of the network that `model` builds
 
     @classmethod
-    def checked(cls, data: Any, model: Any, train: Any) -> Self:
+    def checked(cls, data: Any, model: Any, train: Any, params: RunParameters) -> Self:
         if not callable(model) or hasattr(type(model), "state_dict"):
             raise refuse("model", type(model), "a function or class that builds a new network")
         if not callable(train):
             raise refuse("train", train, "a function of (model, inputs, labels)")
-        arrays, code = _read(data), fingerprint(model, train)
-        with runtime.isolated():
-            first, second = build(model, seed=0), build(model, seed=0)
-        if {*trainable(first).values()} & {*trainable(second).values()}:
-            raise ValueError(
-                "model() gives the same trainable weights twice, so each checkpoint would go on "
-                "from the last: build a new network, or return copy.deepcopy(network)"
-            )
-        # It may load weights from a file. Those that are random despite the seeds are left out.
-        pairs = zip(_weight_digests(first), _weight_digests(second), strict=False)
-        return cls(*arrays, model, train, fingerprint(code, *(a for a, b in pairs if a == b)))
+        full, training_points = _read(data)
+
+        # The code is digested before it runs, since running may change what it refers to.
+        first_code = first_fingerprint(model, train)
+        findings = Findings()
+        fingerprint(Named("model", model), findings=findings)
+        is_builder_self_contained = not (findings.may_look_outside or findings.unreadable)
+        functions = fingerprint(Named("model", model), Named("train", train), findings=findings)
+
+        networks = _build_twice(model)
+        weights = _repeatable_weights(*networks)
+        structure = _repeatable_structure(*networks, findings)
+        findings.warn()
+        code = fingerprint(functions, structure, weights)
+        experiment = cls(full, training_points, model, train, code)
+
+        # The first rules saw the builder, and not what it built. Their name is safe only if the
+        # builder alone decides the network.
+        if findings.is_beyond_first_rules or not is_builder_self_contained:
+            return experiment
+        as_first_named = replace(experiment, code_digest=first_fingerprint(first_code, *weights))
+        if has_records(as_first_named.digest, params.output_dir):
+            return as_first_named
+        return experiment
 
     @cached_property
     def _full_digest(self) -> str:
@@ -68,9 +87,83 @@ def build(model: Callable[[], Any], seed: int) -> nn.Module:
     return network
 
 
+def _build_twice(model: Callable[[], Any]) -> tuple[nn.Module, nn.Module]:
+    """Two networks from one seed show which of their parts are random despite it."""
+    with runtime.isolated():
+        first = build(model, seed=0)
+        second = build(model, seed=0)
+    if {*trainable(first).values()} & {*trainable(second).values()}:
+        raise ValueError(
+            "model() gives the same trainable weights twice, so each checkpoint would go on "
+            "from the last: build a new network, or return copy.deepcopy(network)"
+        )
+    return first, second
+
+
+def _repeatable_weights(first: nn.Module, second: nn.Module) -> tuple[str, ...]:
+    """Digests of the weights that are the same in both, since they may come from a file."""
+    pairs = zip(_weight_digests(first), _weight_digests(second), strict=False)
+    return tuple(digest for digest, again in pairs if digest == again)
+
+
 def _weight_digests(network: nn.Module) -> list[str]:
     tensors = *network.parameters(), *network.buffers()
     return [runtime.digest([tensor]) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+
+
+def _repeatable_structure(first: nn.Module, second: nn.Module, findings: Findings) -> tuple:
+    """Digests of the layers' classes and attributes that are the same in both."""
+    digests = _structure(first, findings)
+    again = _structure(second, findings)
+    repeatable = []
+    for name, digest in digests.items():
+        if digest == again.get(name):
+            repeatable.append((name, digest))
+        else:
+            findings.unreadable[name] = "it differs each time that model() is called"
+    return tuple(repeatable)
+
+
+def _structure(network: nn.Module, findings: Findings) -> dict[str, str]:
+    """A digest for each layer's class and for each of its attributes, without the weights."""
+    layers = dict(network.named_modules(prefix="model()"))
+    # Where a layer or a weight is referred to, its name stands for it. That shows tied weights too.
+    labels = {id(layer): name for name, layer in layers.items()}
+    for name, tensor in (*network.named_parameters(), *network.named_buffers()):
+        shape = None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+        labels[id(tensor)] = f"{name} {shape} {tensor.dtype} {tensor.requires_grad}"
+
+    # Many layers share a class, whose code may refer to large arrays.
+    kinds = dict.fromkeys(type(layer) for layer in layers.values())
+    class_digests = {kind: fingerprint(kind, findings=findings, labels=labels) for kind in kinds}
+
+    digests = {}
+    for path, layer in layers.items():
+        if isinstance(layer, torch.jit.ScriptModule):
+            digests[path] = _SOURCE_AND_SERIALS.sub("", str(getattr(layer, "inlined_graph", "")))
+            findings.is_beyond_first_rules = True
+            continue
+        if type(layer).__module__.startswith("torch._dynamo."):
+            continue  # it only wraps a layer, with the state of the compiler
+        digests[path] = class_digests[type(layer)]
+        for attribute, value in _attributes(layer):
+            name = f"{path}.{attribute}"
+            try:
+                digests[name] = fingerprint(Named(name, value), findings=findings, labels=labels)
+            except RecursionError:
+                findings.unreadable[name] = "it is nested too deeply to have a digest"
+    return digests
+
+
+def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    """All that it holds, apart from what depends on the history of the process."""
+    for name, value in vars(layer).items():
+        if name == "_compiled_call_impl" or isinstance(value, RemovableHandle):
+            continue
+        if name.startswith("_") and "_hooks" in name and isinstance(value, dict):
+            yield name, tuple(value.values())  # the keys count every hook that was ever made
+        else:
+            yield name, value
 
 
 def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:

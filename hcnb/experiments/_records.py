@@ -20,11 +20,12 @@ from hcnb._files import (
     write_arrays,
     write_text,
 )
-from hcnb.experiments._settings import Recipe, Run, Settings, Variant
+from hcnb.experiments._settings import PRETRAINED_DIGESTS, Recipe, Run, Settings, Variant
 
 FORMAT, VERSION = "hcnb-record", 4
 _STUDY_FORMAT, _STUDY_VERSION = "hcnb-study", 1
 _RESULT_FORMAT, _RESULT_VERSION = "hcnb-result", 2
+_RESULT_WITH_PARAMETERS = 3
 _SCORES, _FLAGS = ("confidence", "second_opinion"), ("wrong", "labelled")
 
 
@@ -97,6 +98,13 @@ def stored_files(run: Run, output_dir: Path) -> Iterator[Path]:
         yield folder / run.file_name
 
 
+def has_records(digest: str, output_dir: Path) -> bool:
+    """Whether a user's experiment or study has any record under this digest."""
+    if digest in PRETRAINED_DIGESTS.values():
+        return True
+    return any((output_dir / "records").glob(f"*_{digest[:8]}_labels*"))
+
+
 def read_stored(run: Run, output_dir: Path) -> Iterator[Record | Measurements]:
     for path in stored_files(run, output_dir):
         try:
@@ -108,7 +116,10 @@ def read_stored(run: Run, output_dir: Path) -> Iterator[Record | Measurements]:
         yield stored
 
 
-def write_result(record: Record, bounds: Bounds, delta: float, output_dir: Path) -> None:
+def write_result(
+    record: Record, bounds: Bounds, delta: float, output_dir: Path, own: dict[str, Any] | None = None
+) -> None:
+    """`own` holds a user's own parameters. A result without any is still of version 2."""
     result = {
         "format": _RESULT_FORMAT,
         "version": _RESULT_VERSION,
@@ -121,6 +132,8 @@ def write_result(record: Record, bounds: Bounds, delta: float, output_dir: Path)
         "network": record.network,
         "environment": record.environment,
     }
+    if own:
+        result |= {"version": _RESULT_WITH_PARAMETERS, "parameters": own}
     name = f"{record.settings.stem}_delta{delta!r}.json"
     write_text(output_dir / "results" / name, json.dumps(result, indent=2) + "\n")
 

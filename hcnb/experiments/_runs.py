@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from hcnb._bounds.bounds import GUARANTEES, Bounds, risk_bounds
+from hcnb._bounds.certificate import rounded
 from hcnb._bounds.matrix import LossMatrix
 from hcnb._checks import one_of, refuse
 from hcnb._files import array_digest
 from hcnb._labels.strata import Stratum, max_errors
-from hcnb.experiments import _data, _records
-from hcnb.experiments._fingerprint import fingerprint
-from hcnb.experiments._lookup import digest_of, find, find_or_compute
+from hcnb.experiments import _data, _records, _results
+from hcnb.experiments._lookup import digest_of, find, find_or_compute, study_digest
 from hcnb.experiments._parameters import (
     PLAIN_NAME,
     AblationParameters,
@@ -24,6 +24,7 @@ from hcnb.experiments._parameters import (
     OwnParameters,
     RunParameters,
     check_checkpoint,
+    own_values,
 )
 from hcnb.experiments._records import Measurements, Record
 from hcnb.experiments._settings import (
@@ -87,18 +88,25 @@ def sweep(
     if isinstance(params, ExperimentParameters) and data is model is train is None:
         data = _data.on_disk(params.dataset, params.data_dir)
         runs = params.runs(digest_of(data, params), control)
-        return _checkpoints(find_or_compute(runs, data, params), params, save=not control)
+        return _swept(find_or_compute(runs, data, params), params, control)
     if control or any(part is None for part in (data, model, train)):
         raise ValueError("a sweep of your own takes all of data, model and train, and no control")
     from hcnb.experiments._own import OwnExperiment  # torch, which our records do not need
 
-    own = OwnExperiment.checked(data, model, train)
+    own = OwnExperiment.checked(data, model, train, params)
     checkpoints = params.checkpoints or (own.training_points,)
     check_checkpoint(max(checkpoints), own.training_points)
     grid = own_runs(
         _own_name(params), own.digest, checkpoints, params.seed, params.sigma, params.draws
     )
-    return _checkpoints(find_or_compute(grid, own, params), params, save=True)
+    return _swept(find_or_compute(grid, own, params), params, control=False)
+
+
+def _swept(found: Iterable[tuple[Record, str]], params: RunParameters, control: bool) -> pd.DataFrame:
+    table = _checkpoints(found, params, save=not control, own=own_values(params))
+    table = _results.with_own_parameters(table, params)
+    _results.add_rows(table.assign(control=control) if hasattr(params, "control") else table, params)
+    return table
 
 
 def _own_name(params: RunParameters) -> str:
@@ -167,7 +175,7 @@ def study(
     >>> study("seeds", params, recorded=True)["seed"].tolist()
     [0, 0, 0, 1, 1, 1, 2, 2, 2]
     """
-    code = fingerprint(measure)  # once, since a run may change what it refers to
+    code = study_digest(measure, params)  # once, since a run may change what it refers to
     is_ours = (
         measure is None or recorded or (name == "unseen" and isinstance(params, AblationParameters))
     )
@@ -205,7 +213,18 @@ def study(
                 rows += [shared | {"rule": rule, **r, "bound": _round_up(r["bound"])} for r in own]
         else:
             rows += [row | {"source": source} for row in _rounds(stored, params.delta)]
-    return pd.DataFrame(rows)
+    table = pd.DataFrame(rows)
+    is_asked_for = not is_ours or name in getattr(params, "study", ())
+    if is_asked_for and not recorded:
+        _add_study_rows(name, table, params)
+    return table
+
+
+def _add_study_rows(name: str, table: pd.DataFrame, params: RunParameters) -> None:
+    """A network with no noise has only an error, and the others get the bounds of `sweep`."""
+    if "matrix" in table and (table.draws > 1).all():
+        table = add_bounds(table, params.delta)
+    _results.add_rows(_results.with_own_parameters(table, params), params, study=name)
 
 
 def risks(bounds: Bounds) -> pd.Series:
@@ -250,12 +269,12 @@ def add_bounds(runs: pd.DataFrame, delta: float) -> pd.DataFrame:
 
 
 def _checkpoints(
-    found: Iterable[tuple[Record, str]], params: RunParameters, save: bool
+    found: Iterable[tuple[Record, str]], params: RunParameters, save: bool, own: Row | None = None
 ) -> pd.DataFrame:
     records, sources = zip(*found, strict=True)
     table = add_bounds(pd.DataFrame(map(_row, records, sources)), params.delta)
     for record, bounds in zip(records, table.bounds, strict=True) if save else ():
-        _records.write_result(record, bounds, params.delta, params.output_dir)
+        _records.write_result(record, bounds, params.delta, params.output_dir, own)
     return table
 
 
@@ -299,4 +318,4 @@ def _bounds(matrix: LossMatrix, m: int, delta: float) -> Bounds:
 
 
 def _round_up(bound: float) -> float:
-    return math.ceil(bound * 1e4) / 1e4
+    return float(rounded(bound))
