@@ -415,7 +415,9 @@ class _Walk(_FirstWalk):
                 reason = f"it holds an object of type {type(value).__name__}, which has no digest"
                 self._findings.unreadable.setdefault(self._variable, reason)
             return super()._of_uncopyable(value)
-        self._findings.is_beyond_first_rules = True
+        # The first rules did tell apart the ufuncs that keep their name in their dict.
+        if "__qualname__" not in getattr(value, "__dict__", ()):
+            self._findings.is_beyond_first_rules = True
         return (contents,)
 
     def _global(self, name: str, namespace: dict[str, Any], attributes: Iterator[str]) -> Any:

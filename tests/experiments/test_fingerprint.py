@@ -285,9 +285,18 @@ def test_first_records_are_not_trusted_if_the_builder_reads_a_file(params, tmp_p
     assert sweep(params, code, FILE=str(file)) == "computed"
 
 
-@pytest.mark.parametrize("value, source", [("'a'", "recorded"), ("re.compile('a')", "computed")])
+@pytest.mark.parametrize(
+    "value, source",
+    [
+        ("'a'", "recorded"),
+        ("re.compile('a')", "computed"),
+        ("np.tanh", "recorded" if getattr(np.tanh, "__dict__", None) else "computed"),
+    ],
+)
 def test_a_study_keeps_its_first_records_where_they_are_safe(value, source, params, monkeypatch):
-    measure = define(f"import re\nA = {value}\ndef f(run): return [dict(x=str(A))]")["f"]
+    measure = define(f"import re, numpy as np\nA = {value}\ndef f(run): return [dict(x=str(A))]")[
+        "f"
+    ]
     with monkeypatch.context() as patch:
         patch.setattr(_lookup, "fingerprint", lambda named, **_: first(named.value))
         first = _fingerprint.first_fingerprint
