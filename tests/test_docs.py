@@ -1,12 +1,9 @@
-import json
 import re
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import hcnb
-from hcnb._run import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,24 +43,43 @@ def test_each_equations_code_is_where_the_guide_says():
         assert re.search(rf"(def|class) {name}\b", (ROOT / file).read_text("utf-8")), (name, file)
 
 
-def test_the_worked_example_goes_from_a_csv_file_to_a_verdict(tmp_path, monkeypatch, capsys):
+def test_a_link_to_a_section_finds_its_heading():
+    def anchors(page):
+        headings = re.findall("^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)#([^)]+)\)", page.read_text("utf-8")):
+            assert anchor in anchors(page.parent / target if target else page), (page.name, anchor)
+
+
+def example_with(text):
+    """The names that the example defines."""
+    exec(next(code for code in EXAMPLES if text in code), names := {})
+    return names
+
+
+def test_the_comparison_recipe_has_three_outcomes():
+    names = example_with("def compare")
+    a, b, truth, compare = (names[name] for name in ("a", "b", "truth", "compare"))
+    gain = (b != truth).mean() - (a != truth).mean()
+    for outcome, winner in (compare(a, b), "A"), (compare(b, a), "B"):
+        assert outcome.startswith(f"{winner} is better") and 0 < float(outcome.split()[-1]) < gain
+    early, late = truth.copy(), truth.copy()
+    early[:100] += 1
+    late[-100:] += 1
+    assert "a tie" in compare(early, late) and "the same" in compare(a, a)
+
+
+def test_the_best_of_ten_is_the_best_and_its_bound_holds():
+    names = example_with("for _ in range(10)")
+    errors = [(model != names["truth"]).mean() for model in names["models"]]
+    assert errors[names["best"]] == min(errors) < min(names["bounds"])
+    assert names["audit"].labels < 2000
+
+
+def test_the_retrained_models_bound_holds_and_improves(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "few-labels.md").read_text("utf-8")
-    start, ask, add, status = (line.split() for line in re.findall("^hcnb (audit .*)", page, re.M))
-    rows = "".join(f"img-{n},cat,{n / 2000}\n" for n in range(2000))
-    Path("predictions.csv").write_text(f"id,prediction,confidence\n{rows}")
-    assert cli.main(start) == 0
-    while hcnb.load("audit.json").verdict == "open":
-        assert cli.main(ask) == 0
-        pd.read_csv("batch.csv").assign(label="cat").to_csv("batch.csv", index=False)
-        assert cli.main(add) == 0
-    assert cli.main([*status, "--independent-sample"]) == 0
-    found = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert found["verdict"] == "certified" and found["upper"] < found["unseen_upper"] < 0.1
-
-
-def test_the_comparison_recipe_bounds_the_true_difference():
-    exec(next(code for code in EXAMPLES if "differ" in code), names := {})
-    a, b, truth = (names[name] for name in ("a", "b", "truth"))
-    assert 0 < names["gain"] < (b != truth).mean() - (a != truth).mean()
-    assert names["audit"].labels < len(names["differ"]) / 10
+    names = example_with("next month")
+    error = (names["new"] != names["truth"]).mean()
+    assert names["found"].lower < error < names["found"].upper < names["audit"].upper
