@@ -21,6 +21,10 @@ Arrays = dict[str, np.ndarray]
 Location = str | os.PathLike[str]
 SNAPSHOT_SECONDS = 10.0
 PARTIAL_SUFFIX = ".hcnb-partial"
+# Environment variables that `hcnb run` sets for a job.
+SHARED_CACHE = "_HCNB_CACHE_DIR"
+OWN_PARAMETERS = "_HCNB_OWN_PARAMETERS"  # the names in a user's cell tagged `parameters`
+JOB_ROWS = "_HCNB_ROWS"  # the file for its rows of results.csv, which the run gathers
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
 _PACKAGE = Path(__file__).resolve().parent
 _INSTALLED = (_PACKAGE / "_shipped").is_dir()
@@ -40,6 +44,11 @@ def default_output_dir() -> Path:
         return Path(scratch)
     in_checkout = not _INSTALLED and Path.cwd().is_relative_to(SHIPPED)
     return (SHIPPED if in_checkout else Path.cwd()) / "outputs"
+
+
+def cache_dir(output_dir: Path) -> Path:
+    """The combinations of a grid have output folders of their own, and share one cache."""
+    return Path(os.environ.get(SHARED_CACHE) or output_dir / "cache")
 
 
 def default_download_dir() -> Path:

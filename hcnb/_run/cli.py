@@ -130,7 +130,7 @@ def _act(arguments: argparse.Namespace) -> int:
     flags = {"output_dir": arguments.out, "data_dir": arguments.data}
     overrides = {name: value for name, value in flags.items() if value is not None}
     checked = plan.read_plan(arguments.params, overrides)
-    for name in checked:
+    for name in dict.fromkeys(getattr(entry, "notebook", entry) for entry in checked):
         if isinstance(name, str) and (copy := notebooks.edited_copy(name, Path())):
             note = f"`{name}` is the shipped notebook; to run {copy}, name it by its path"
             print(f"hcnb: {note}", file=sys.stderr)

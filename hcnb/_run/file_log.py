@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from hcnb._files import PARTIAL_SUFFIX
+from hcnb._files import PARTIAL_SUFFIX, cache_dir
 
 _VARIABLE = "_HCNB_FILE_LOG"
 _LISTINGS = ("os.listdir", "os.scandir")
@@ -37,7 +37,7 @@ def load_ipython_extension(_shell: object) -> None:
     log, output_dir, shipped_records, *home = map(Path, json.loads(os.environ[_VARIABLE]))
     records, file = (output_dir / "records", shipped_records), log.open("a")
     # The cache can be deleted at any time, and every notebook rewrites the index.
-    ignored = output_dir / "cache", output_dir / "index.md"
+    ignored = cache_dir(output_dir), output_dir / "index.md"
     software = {
         sys.prefix,
         sys.base_prefix,
@@ -66,7 +66,8 @@ def load_ipython_extension(_shell: object) -> None:
         is_write = event == "os.rename" or (
             event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         )
-        path = Path(os.fsdecode(arguments[event == "os.rename"] or ".")).absolute()
+        name = arguments[1] if event == "os.rename" else arguments[0]
+        path = Path(os.fsdecode(name or ".")).absolute()
         if path.suffix == PARTIAL_SUFFIX or any(map(path.is_relative_to, ignored)):
             return
         if event == "open" and arguments[1] == "r+" and not path.is_relative_to(output_dir):

@@ -5,6 +5,7 @@ A finished job leaves a receipt, and is up to date while nothing on that receipt
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from filelock import FileLock, Timeout
 
 import hcnb
 from hcnb._files import PARTIAL_SUFFIX, write_text
+from hcnb._run.grids import MAX_JOBS, Combination
 from hcnb._run.notebooks import UserNotebook, part_cells, read_notebook
 from hcnb._run.plan import Plan
 from hcnb.experiments import _data
@@ -33,7 +35,9 @@ from hcnb.experiments._records import stored_files
 from hcnb.experiments._settings import Run
 
 TO_RUN = "to run"
-_MAX_JOBS = 10_000
+_AFTER_TRAINING = ("sigma", "draws", "delta", "output_dir")
+_MAX_FOLDER_BYTES = 200 * 10**6  # a larger folder is followed by its files' sizes and times
+_HIDDEN = (".", "__")
 _LIBRARIES = ("matplotlib", "numba", "numpy", "pandas", "scipy", "torch")
 _WRITTEN = (".", "cache", "cache/jobs", "executed", "figures", "records", "results")
 _ABANDONED_SECONDS = 60  # a notebook that is open in Jupyter may be writing a newer one
@@ -45,10 +49,32 @@ class Job:
     parameters: Parameters
     whole: bool  # otherwise a part: only the cells that compute one checkpoint, seed and study
     source: UserNotebook | None = None  # None for the four shipped names
+    combination: Combination | None = None  # of its notebook's grid, if there is one
+    after: str | None = None  # the name of an earlier part, which trains the same network
 
     @property
     def notebook(self) -> str:
         return str(self.source or self.parameters.NOTEBOOK)
+
+    @property
+    def family(self) -> tuple[str, str | None]:
+        """The same for a whole notebook and its parts."""
+        return self.notebook, self.combination.label if self.combination else None
+
+    @property
+    def home(self) -> Path:
+        """The folder that has its cache, its receipt and the run's lock."""
+        return self.combination.home if self.combination else self.parameters.output_dir
+
+    @property
+    def results_folder(self) -> Path:
+        """The output folder that the user named."""
+        return self.source.results_folder if self.source else self.home
+
+    @property
+    def rows_file(self) -> Path:
+        """Its part of results.csv."""
+        return state_folder(self.home) / "rows" / f"{self.name}.csv"
 
     @property
     def values(self) -> dict[str, Any]:
@@ -79,19 +105,39 @@ class Job:
 
     def needs(self, other: "Job") -> bool:
         """A notebook needs its own parts, and one with a data set may read any part's record."""
-        may_read = self.data is not None and other.data is not None
-        return self.whole and not other.whole and (other.notebook == self.notebook or may_read)
+        if not self.whole:
+            return other.name == self.after
+        may_read = self.data and other.data and not (self.combination or other.combination)
+        return not other.whole and (other.family == self.family or bool(may_read))
 
 
 def make_jobs(plan: Plan) -> list[Job]:
     every_job = (job for notebook, params in plan.items() for job in _jobs_of(notebook, params))
-    jobs = list(islice(every_job, _MAX_JOBS + 1))
-    if len(jobs) > _MAX_JOBS:
-        raise ValueError(f"too many checkpoints and seeds: the limit is {_MAX_JOBS:,} jobs a run")
-    return sorted(jobs, key=lambda job: job.whole)
+    jobs = list(islice(every_job, MAX_JOBS + 1))
+    if len(jobs) > MAX_JOBS:
+        raise ValueError(
+            f"too many checkpoints, seeds and combinations: the limit is {MAX_JOBS:,} jobs a run"
+        )
+    return sorted(_sharing_networks(jobs), key=lambda job: (job.whole, job.after is not None))
 
 
-def _jobs_of(notebook: str | UserNotebook, params: Parameters) -> Iterator[Job]:
+def _sharing_networks(jobs: list[Job]) -> Iterator[Job]:
+    """Parts that differ only in what comes after training wait for the first of them."""
+    first_to_train: dict[str, str] = {}
+    for job in jobs:
+        if job.whole or not job.combination:
+            yield job
+            continue
+        values = {name: value for name, value in job.values.items() if name not in _AFTER_TRAINING}
+        first = first_to_train.setdefault(repr((job.notebook, values)), job.name)
+        yield job if first == job.name else replace(job, after=first)
+
+
+def _jobs_of(notebook: str | UserNotebook | Combination, params: Parameters) -> Iterator[Job]:
+    if isinstance(notebook, Combination):
+        for job in _jobs_of(notebook.notebook, params):
+            yield replace(job, name=f"{job.name}-{notebook.label}", combination=notebook)
+        return
     source = notebook if isinstance(notebook, UserNotebook) else None
     if source and source.reads_seed and isinstance(params, OwnParameters) and len(params.seed) > 1:
         # A last job for all the seeds would give its cells a list, and so other data or code.
@@ -103,7 +149,7 @@ def _jobs_of(notebook: str | UserNotebook, params: Parameters) -> Iterator[Job]:
     parts = _parts(params, source)
     if source is None or source.has_parts:
         yield from parts
-    elif len(each := [*islice(parts, _MAX_JOBS + 1)]) > 1:
+    elif len(each := [*islice(parts, MAX_JOBS + 1)]) > 1:
         # With no sweep to gather them, each runs all the cells, in a folder of its own.
         for part in each:
             own_folder = replace(part.parameters, output_dir=params.output_dir / part.name)
@@ -138,14 +184,17 @@ class JobStatus:
         self.threads, self.software = threads, software_digest()
         self._data_digests: dict[tuple[str, Path | None], str | None] = {}
         self._failed_downloads: dict[tuple[str, Path | None], OSError] = {}
+        self._folder_digests: dict[Path, str] = {}
         self._sources: dict[tuple[str, bool], list[str]] = {}
 
     def of_all(self, jobs: list[Job]) -> dict[Job, str]:
         """A notebook runs again after any of its own parts."""
         found: dict[Job, str] = {}
+        pending = set()
         for job in jobs:
-            pending = (part.notebook for part, status in found.items() if status == TO_RUN)
-            found[job] = TO_RUN if job.whole and job.notebook in pending else self.of(job)
+            found[job] = TO_RUN if job.whole and job.family in pending else self.of(job)
+            if found[job] == TO_RUN:
+                pending.add(job.family)
         return found
 
     def of(self, job: Job) -> str:
@@ -163,12 +212,16 @@ class JobStatus:
             self._sources[kind] = [c.source for c in job.cells().cells if c.cell_type == "code"]
         data = [self._data_digest(job)]
         if job.source:  # a library written in C may open a file unseen, but a parameter names it
-            texts = [
-                text for text in json.loads(job.source.others).values() if isinstance(text, str)
-            ]
-            data += [_file_digest(job.source.file.parent / text) for text in texts if text]
+            data += [self._named_digest(path, job) for path in _named_paths(job, job.source)]
         given = self._sources[kind], job, data, self.threads, self.software
         return _digest(repr(given).encode())
+
+    def _named_digest(self, path: Path, job: Job) -> str | None:
+        if not os.path.isdir(path):  # noqa: PTH112, since Path raises on a text that is too long
+            return _file_digest(path)
+        if path not in self._folder_digests:
+            self._folder_digests[path] = _folder_digest(path, without=job.results_folder)
+        return self._folder_digests[path]
 
     def fetch(self, part: Job) -> None:
         """Download its data here and once: workers would race, and may have no network."""
@@ -222,14 +275,14 @@ def _receipt(inputs: str, files: Iterable[Path]) -> dict[str, Any]:
 
 
 def _receipt_file(job: Job) -> Path:
-    return state_folder(job.parameters.output_dir) / f"{job.name}.json"
+    return state_folder(job.home) / f"{job.name}.json"
 
 
 def _file_digest(file: Path) -> str | None:
     try:
         if file.is_dir():
             names = sorted(
-                each.name for each in file.iterdir() if not each.name.startswith((".", "__"))
+                each.name for each in file.iterdir() if not each.name.startswith(_HIDDEN)
             )
             return _digest(repr(names).encode())
         if not file.is_file():
@@ -238,6 +291,35 @@ def _file_digest(file: Path) -> str | None:
             return hashlib.file_digest(content, "sha256").hexdigest()
     except (OSError, ValueError):
         return None
+
+
+def _named_paths(job: Job, source: UserNotebook) -> list[Path]:
+    """Each text among a user's parameters, taken as a path from the notebook's folder."""
+    values = json.loads(source.own_defaults) | job.values
+    values.pop("output_dir", None)
+    texts = [
+        text
+        for value in values.values()
+        for text in (value if isinstance(value, list) else [value])
+    ]
+    named = [os.path.expanduser(text) for text in texts if isinstance(text, str) and text]  # noqa: PTH111
+    # A text such as "/" or "." is more likely a separator than a folder of data.
+    return [source.file.parent / text for text in named if text.strip("./")]
+
+
+def _folder_digest(folder: Path, without: Path) -> str:
+    """Of every file below it, apart from hidden ones and those in the folder `without`."""
+    files = {}
+    for parent, folders, names in os.walk(folder.resolve()):
+        shown = [name for name in folders if not name.startswith(_HIDDEN)]
+        folders[:] = [name for name in shown if Path(parent, name) != without.resolve()]
+        for file in (Path(parent, name) for name in names if not name.startswith(_HIDDEN)):
+            with suppress(OSError):
+                files[file] = file.stat()
+    if sum(status.st_size for status in files.values()) > _MAX_FOLDER_BYTES:
+        states = [(file, status.st_size, status.st_mtime_ns) for file, status in files.items()]
+        return _digest(repr(sorted(states)).encode())
+    return _digest(repr([(file, _file_digest(file)) for file in sorted(files)]).encode())
 
 
 def _digest(content: bytes) -> str:

@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import nbformat
 
 from hcnb import _files
 from hcnb._checks import brief, one_line, refuse
+from hcnb._run.seeds import reads_seed
 from hcnb.experiments._parameters import (
     OF_NOTEBOOK,
     OwnParameters,
@@ -28,7 +29,6 @@ from hcnb.experiments._spelling import check_separators, check_thousands, flag, 
 _MAX_BYTES = 100 * 10**6
 FOLDERS = ("data_dir", "output_dir")
 _PLAIN_NAMES = ("checkpoints", "seed", *FOLDERS)
-_SEED = re.compile(r"""(?<![\w."'])seed\b(?!\s*=[^=]|["'])|\.seed\[|params\.seed""")
 _NOT_A_LITERAL = object()
 
 
@@ -57,7 +57,13 @@ def _code(cell: nbformat.NotebookNode) -> str:
 
 def defaults(source: str | Path) -> dict[str, Any]:
     cells = read_notebook(source).cells
-    code = next((cell.source for cell in cells if "parameters" in _tags(cell)), "")
+    tagged = [cell.source for cell in cells if "parameters" in _tags(cell)]
+    if len(tagged) > 1:
+        raise ValueError(
+            f"{source} has {len(tagged)} cells tagged `parameters`, and the later ones would undo "
+            "the values that are given: merge them into one"
+        )
+    code = tagged[0] if tagged else ""
     try:
         found = dict.fromkeys(declared := assignments(code), _NOT_A_LITERAL)
     except SyntaxError as error:
@@ -101,6 +107,8 @@ class UserNotebook:
     others: str  # the values of its own parameters, as JSON
     has_parts: bool
     reads_seed: bool  # in the cells of its parts
+    own_defaults: str  # those of its own parameters that are plain values, as JSON
+    results_folder: Path  # the run's output folder, which holds the notebook's own
 
     def __str__(self) -> str:
         return self.name
@@ -112,10 +120,30 @@ class UserNotebook:
         return declared | json.loads(self.others)
 
 
-def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebook, Parameters]:
+class NotebookFacts(NamedTuple):
+    """What a user's notebook says of itself. A grid reads it once, for all its combinations."""
+
+    file: Path
+    defaults: dict[str, Any]
+    called: str | None  # the name that it gives to `experiments.parameters`
+    has_parts: bool
+    reads_seed: bool
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        notebook = read_notebook(file)
+        cells = part_cells(notebook)
+        code = [_code(cell) for cell in cells if "parameters" not in _tags(cell)]
+        return cls(file, defaults(file), _name_in_call(notebook), bool(cells), reads_seed(code))
+
+
+def check_user_notebook(
+    facts: NotebookFacts, given: Mapping[str, Any]
+) -> tuple[UserNotebook, Parameters]:
     """Check the values that are `given`. Its outputs get a folder of their own."""
-    notebook, default_of = read_notebook(file), defaults(file)
-    called = _name_in_call(notebook)
+    file = facts.file
+    called = facts.called
+    default_of = dict(facts.defaults)
     schema = OF_NOTEBOOK.get(called or "", OwnParameters)
     ours: Sequence[str] = [field.name for field in fields(schema)] if called else _PLAIN_NAMES
     values = {name: value for name, value in (default_of | dict(given)).items() if name in ours}
@@ -133,6 +161,7 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
     if schema is OwnParameters and "data_dir" not in given:  # it starts from the notebook's folder
         default_of.pop("data_dir", None)
     params, name = schema.read(values | {"_name": called or "own"}), file.stem
+    results_folder = params.output_dir
     if file != (_files.NOTEBOOKS / "pretrained.ipynb").resolve():  # which makes shipped records
         # Relative, so that a project which is moved as a whole keeps its outputs.
         place = os.fsencode(os.path.relpath(file, params.output_dir.resolve()))
@@ -148,10 +177,21 @@ def read_user_notebook(file: Path, given: Mapping[str, Any]) -> tuple[UserNotebo
         for key, default in default_of.items()
         if key in given and key not in ours
     }
-    cells = part_cells(notebook)
-    code = "\n".join(_code(cell) for cell in cells if "parameters" not in _tags(cell))
-    reads_seed = bool(_SEED.search(re.sub(r"\s#\s.*", "", code)))
-    found = UserNotebook(file, name, tuple(is_list), json.dumps(others), bool(cells), reads_seed)
+    own_defaults = {
+        key: default
+        for key, default in default_of.items()
+        if key not in ours and isinstance(default, str | int | float | list | tuple)
+    }
+    found = UserNotebook(
+        file=file,
+        name=name,
+        is_list=tuple(is_list),
+        others=json.dumps(others),
+        has_parts=facts.has_parts,
+        reads_seed=facts.reads_seed,
+        own_defaults=json.dumps(own_defaults, default=str, skipkeys=True),
+        results_folder=results_folder,
+    )
     return found, params
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,11 +12,12 @@ import yaml
 
 from hcnb import _files
 from hcnb._checks import brief, one_of
-from hcnb._run.notebooks import FOLDERS, UserNotebook, defaults, read_user_notebook
+from hcnb._run.grids import Combination, TypedList, combinations
+from hcnb._run.notebooks import FOLDERS, NotebookFacts, UserNotebook, check_user_notebook, defaults
 from hcnb.experiments._parameters import OF_NOTEBOOK, OWN_DEFAULTS, Parameters
 from hcnb.experiments._spelling import check_names, check_thousands, expand_variables, items
 
-Plan = dict[str | UserNotebook, Parameters]
+Plan = dict[str | UserNotebook | Combination, Parameters]
 _NULL_TAG = "tag:yaml.org,2002:null"
 _MAX_BYTES, _MAX_DEPTH = 100_000, 10
 
@@ -35,11 +37,22 @@ class _TextLoader(yaml.SafeLoader):
                 raise _problem(key, f"the key {name} is repeated")
             names.add(name)
             if key.value == "checkpoints" and getattr(value, "flow_style", False):
-                start, end = value.start_mark, value.end_mark  # parsing forgets the spaces
-                check_thousands(key.value, re.sub("#.*", "", start.buffer[start.index : end.index]))
+                check_thousands(key.value, _text_of(value))
         return super().construct_mapping(node, deep)
 
+    def construct_list(self, node: yaml.SequenceNode) -> TypedList:
+        values = TypedList(self.construct_sequence(node, deep=True))
+        values.text = _text_of(node) if node.flow_style else ""
+        return values
 
+
+def _text_of(node: yaml.Node) -> str:
+    """As it was typed, without comments. Parsing forgets the spaces."""
+    typed = node.start_mark.buffer[node.start_mark.index : node.end_mark.index]
+    return re.sub("#.*", "", typed)
+
+
+_TextLoader.add_constructor("tag:yaml.org,2002:seq", _TextLoader.construct_list)
 _TextLoader.add_implicit_resolver(_NULL_TAG, re.compile("None$"), "N")
 
 
@@ -150,13 +163,33 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
             for name in {*FOLDERS} - overrides.keys():
                 if isinstance(given.get(name), str):
                     given[name] = expand_variables(name, given[name])
-            given |= overrides
-            if isinstance(source := sources[notebook], Path):
-                user_notebook, plan[user_notebook] = read_user_notebook(source, given)
-            else:
-                plan[notebook] = OF_NOTEBOOK[notebook].read(default_of[notebook] | given)
+            plan |= _grid_of(sources[notebook], given | dict(overrides))
         except ValueError as error:
             raise ValueError(f"for the {notebook} notebook, {error}") from None
+    return plan
+
+
+def _grid_of(source: str | Path, given: dict[str, Any]) -> Plan:
+    """One notebook's checked parameters, for each combination of the lists that are axes."""
+    facts = NotebookFacts.read(source) if isinstance(source, Path) else None
+    default_of = facts.defaults if facts else defaults(source)
+    called = facts.called if facts else source
+    take_several = {"theory": (), "ablations": ("checkpoints", "seed", "study")}.get(
+        str(called), ("checkpoints", "seed")
+    )
+    plan: Plan = {}
+    for label, values in combinations(given, default_of, take_several):
+        notebook: str | UserNotebook
+        if facts:
+            notebook, params = check_user_notebook(facts, values)
+        else:
+            notebook = str(source)
+            params = OF_NOTEBOOK[notebook].read(default_of | values)
+        if label:
+            home = params.output_dir
+            plan[Combination(notebook, label, home)] = replace(params, output_dir=home / label)
+        else:
+            plan[notebook] = params
     return plan
 
 

@@ -1,5 +1,6 @@
 """Hand the jobs that have to run to a Dask cluster, and report on them."""
 
+import csv
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import dask
 import nbformat
@@ -22,6 +24,7 @@ from distributed.system import MEMORY_LIMIT
 from hcnb._checks import one_line
 from hcnb._progress import format_duration
 from hcnb._run import worker
+from hcnb._run.grids import Combination
 from hcnb._run.jobs import TO_RUN, Job, JobStatus, lock, make_jobs
 from hcnb._run.plan import Plan
 from hcnb._run.worker import Outcome, Task
@@ -47,7 +50,8 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and eit
 def list_jobs(plan: Plan) -> None:
     statuses = JobStatus(threads_per_job()).of_all(make_jobs(plan))
     for notebook, params in plan.items():
-        values = literals(params) if isinstance(notebook, str) else notebook.values(params)
+        source = notebook.notebook if isinstance(notebook, Combination) else notebook
+        values = literals(params) if isinstance(source, str) else source.values(params)
         print(f"{notebook}: {json.dumps(values, ensure_ascii=False)}")
     for job, status in statuses.items():
         print(f"{status:>10}  {job.name}")
@@ -59,7 +63,7 @@ def run(plan: Plan, workers: int | None, scheduler: str | None) -> bool:
     jobs, name, started = make_jobs(plan), f"hcnb-{uuid.uuid4().hex}", time.monotonic()
     output_dirs = dict.fromkeys(job.parameters.output_dir.resolve() for job in jobs)
     with ExitStack() as stack:
-        for folder in output_dirs:
+        for folder in dict.fromkeys(job.home.resolve() for job in jobs):
             stack.enter_context(lock(folder, name))
         driver = _Driver(name, jobs)
         if pending := driver.pending():
@@ -78,7 +82,24 @@ def run(plan: Plan, workers: int | None, scheduler: str | None) -> bool:
             for name, part in ("Figures", "figures"), ("Executed notebooks", "executed"):
                 if (folder / part).is_dir():
                     print(f"{name} are in {folder / part}")
+        _gather_results(driver.statuses)
     return not driver.failures
+
+
+def _gather_results(statuses: Mapping[Job, str]) -> None:
+    """Write results.csv in each output folder, from the whole notebooks that are finished."""
+    from hcnb.experiments import _results  # pandas, which a dry run spares
+
+    rows_by_folder: dict[Path, list[dict[str, Any]]] = {}
+    for job, status in statuses.items():
+        rows = rows_by_folder.setdefault(job.results_folder.resolve(), [])
+        if not (job.whole and status in ("done", "up to date") and job.rows_file.is_file()):
+            continue
+        with job.rows_file.open(newline="", encoding="utf-8") as content:
+            rows += csv.DictReader(content)
+    for folder, rows in rows_by_folder.items():
+        _results.write_table(folder / _results.FILE_NAME, rows)
+        print(f"A row for each network is in {folder / _results.FILE_NAME}")
 
 
 class _Driver:
@@ -119,7 +140,7 @@ class _Driver:
         if self.statuses[job] != TO_RUN and self._status.of(job) != TO_RUN:
             return None
         self.statuses[job] = TO_RUN
-        if job.whole and any(failed.notebook == job.notebook for failed in self.failures):
+        if job.whole and any(failed.family == job.family for failed in self.failures):
             self._report(job, "not run", "not run, because one of its parts failed")
             return None
         try:

@@ -1,5 +1,6 @@
 """What a Dask worker does: run a job through papermill, in a kernel that does not outlive it."""
 
+import json
 import logging
 import os
 import signal
@@ -73,18 +74,22 @@ def _perform(task: Task) -> None:
         raise OSError(
             f"hcnb or its libraries on {worker.address} differ from those the run began with"
         )
-    if not jobs.is_locked_by(folder, task.run):
+    if not jobs.is_locked_by(job.home, task.run):
         raise OSError(f"the worker {worker.address} does not share the folder {folder}")
     in_dask = worker.state.tasks[worker.get_current_task()]
-    log = jobs.state_folder(folder) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    log = jobs.state_folder(job.home) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(task.threads))
     home = job.source.file.parent if job.source else None
-    environment |= {"TQDM_DISABLE": "1", IN_JOB: "1"}
+    environment |= {"TQDM_DISABLE": "1", IN_JOB: "1", _files.JOB_ROWS: str(job.rows_file)}
+    if job.combination:
+        environment[_files.SHARED_CACHE] = str(job.home / "cache")
     environment |= file_log.variables(log, folder, _files.RECORDS, home)
     if job.source:  # for a notebook that does not declare these two parameters
         environment["_HCNB_OUTPUT_DIR"] = str(folder)
         environment["HCNB_DATA"] = str(getattr(job.parameters, "data_dir", None) or "")
+        environment[_files.OWN_PARAMETERS] = " ".join(json.loads(job.source.own_defaults))
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting makes every tensor a new mmap
+    job.rows_file.unlink(missing_ok=True)
     try:
         worker.log_event(task.run, (job.name, None))
         execute(

@@ -18,7 +18,7 @@ from PIL import Image
 
 from hcnb._files import atomic_write, write_text
 from hcnb.experiments._data import Images
-from hcnb.experiments._parameters import Parameters, literals
+from hcnb.experiments._parameters import Parameters, literals, own_values
 
 # Several curves nearly coincide, so their markers nest.
 _STYLES: dict[str, dict[str, Any]] = {
@@ -37,7 +37,9 @@ _LOCATIONS = ("device", "data_dir", "output_dir")
 def plot_bounds(
     axes: Axes, table: pd.DataFrame, x: str = "labels", reported: pd.DataFrame | None = None
 ) -> None:
-    """Draw each bound in a table against a logarithmic x, with a curve for each seed.
+    """Draw each bound in a table against a logarithmic x.
+
+    With several seeds, a curve is their mean, and a band around it shows their range.
 
     Parameters
     ----------
@@ -56,10 +58,15 @@ def plot_bounds(
     >>> axes.lines[0].get_label()
     'EER'
     """
-    seeds = [own for _, own in table.groupby("seed")] if "seed" in table else [table]
+    has_several_seeds = "seed" in table and table["seed"].nunique() > 1
     for name in [name for name in _STYLES if name in table]:
-        for own in seeds:
-            axes.plot(own[x], own[name], label=name if own is seeds[0] else None, **_STYLES[name])
+        if not has_several_seeds:
+            axes.plot(table[x], table[name], label=name, **_STYLES[name])
+            continue
+        spread = table.groupby(x)[name].agg(["mean", "min", "max"])
+        axes.plot(spread.index, spread["mean"], label=name, **_STYLES[name])
+        band = {"color": _STYLES[name]["color"], "alpha": 0.2, "linewidth": 0}
+        axes.fill_between(spread.index, spread["min"], spread["max"], **band)
     for name, column in () if reported is None else reported.items():
         style = {"color": _STYLES[name]["color"], "marker": "*", "markersize": 11, "linestyle": ""}
         axes.plot(column, label=f"paper: {name}", **style)
@@ -173,7 +180,7 @@ def save_figure(figure: Figure, name: str, params: Parameters) -> None:
     """
     values = literals(params).items()
     given = {k: v for k, v in values if k not in _LOCATIONS and v not in (None, [])}
-    stamp = json.dumps({"notebook": params.NOTEBOOK, "parameters": given})
+    stamp = json.dumps({"notebook": params.NOTEBOOK, "parameters": given | own_values(params)})
     # With no date or version, an unchanged figure keeps its bytes.
     formats = {"png": {"Software": None, _STAMP: stamp}, "pdf": {"CreationDate": None}}
     for suffix, metadata in formats.items():

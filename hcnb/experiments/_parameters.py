@@ -1,9 +1,11 @@
 """Each notebook's parameters, converted and checked. Their defaults are in the notebooks."""
 
 import ast
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from itertools import product
@@ -12,6 +14,7 @@ from typing import Any, ClassVar, Self
 
 from hcnb import _files
 from hcnb._checks import MAX_DRAWS, non_negative, one_of, probability, refuse
+from hcnb._progress import IN_JOB
 from hcnb.experiments._settings import (
     PAPER_CHECKPOINTS,
     PROFILES,
@@ -272,6 +275,8 @@ def _output_dir(value: object) -> Path:
     return folder
 
 
+# By notebook. They are kept apart from its parameters, which are part of a user's fingerprint.
+_own_values: dict[str, dict[str, Any]] = {}
 _HEADING = "# Parameters\n"  # starts both the notebook's own cell and the one papermill injects
 
 
@@ -323,7 +328,34 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
             check_names("parameter", last, dict.fromkeys(before + known))
     if schema is not OwnParameters and (missing := [n for n in known if n not in namespace]):
         raise ValueError(lacks_parameters(notebook, missing))
-    return schema.read({**namespace, "_name": notebook})
+    params = schema.read({**namespace, "_name": notebook})
+
+    newest = max(cells, default=0)
+    declared = os.environ.get(_files.OWN_PARAMETERS, "").split()
+    declared += [*cells.get(newest - 1, []), *cells.get(newest, [])]
+    own_names = [name for name in declared if name not in known]
+    _own_values[params.NOTEBOOK] = _plain_values(namespace, own_names)
+
+    # In a clone, the default folder holds the project's own figures, under names like "figure1".
+    is_in_clone = params.output_dir == _files.RECORDS.parent and not namespace.get("output_dir")
+    is_shipped = notebook in (*OF_NOTEBOOK, "pretrained")
+    if is_in_clone and not is_shipped and IN_JOB not in os.environ:
+        return replace(params, output_dir=params.output_dir / "own" / notebook)
+    return params
+
+
+def _plain_values(namespace: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Those of the named values that JSON can hold."""
+    values = {}
+    for name in names:
+        with suppress(KeyError, TypeError, ValueError):
+            values[name] = json.loads(json.dumps(namespace[name], allow_nan=False))
+    return values
+
+
+def own_values(params: Parameters) -> dict[str, Any]:
+    """The parameters that the running notebook declares beyond hcnb's."""
+    return _own_values.get(params.NOTEBOOK, {})
 
 
 def lacks_parameters(notebook: str, missing: list[str]) -> str:

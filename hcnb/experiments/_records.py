@@ -117,7 +117,11 @@ def read_stored(run: Run, output_dir: Path) -> Iterator[Record | Measurements]:
 
 
 def write_result(
-    record: Record, bounds: Bounds, delta: float, output_dir: Path, own: dict[str, Any] | None = None
+    record: Record,
+    bounds: Bounds,
+    delta: float,
+    output_dir: Path,
+    own: dict[str, Any] | None = None,
 ) -> None:
     """`own` holds a user's own parameters. A result without any is still of version 2."""
     result = {

@@ -102,10 +102,14 @@ def sweep(
     return _swept(find_or_compute(grid, own, params), params, control=False)
 
 
-def _swept(found: Iterable[tuple[Record, str]], params: RunParameters, control: bool) -> pd.DataFrame:
+def _swept(
+    found: Iterable[tuple[Record, str]], params: RunParameters, control: bool
+) -> pd.DataFrame:
     table = _checkpoints(found, params, save=not control, own=own_values(params))
     table = _results.with_own_parameters(table, params)
-    _results.add_rows(table.assign(control=control) if hasattr(params, "control") else table, params)
+    _results.add_rows(
+        table.assign(control=control) if hasattr(params, "control") else table, params
+    )
     return table
 
 

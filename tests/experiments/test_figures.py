@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from hcnb import experiments
 from hcnb._run import plan
+from hcnb.experiments._runs import _round_up
 
 
 def save(name, notebook, folder, **given):
@@ -16,11 +17,22 @@ def save(name, notebook, folder, **given):
     experiments.save_figure(Figure(figsize=(1, 1)), name, params)
 
 
-def test_several_seeds_get_a_curve_each():
+def test_several_seeds_are_drawn_as_a_mean_and_a_range():
     table = pd.DataFrame({"seed": [0, 0, 1, 1], "labels": [3, 6] * 2, "bound II": [4, 3, 2, 1]})
-    experiments.plot_bounds(axes := Figure().subplots(), table)
-    assert [[*line.get_ydata()] for line in axes.lines] == [[4, 3], [2, 1]]
-    assert axes.get_legend_handles_labels()[1] == ["bound II"]
+    axes = Figure().subplots()
+    experiments.plot_bounds(axes, table)
+    (curve,), (band,) = axes.lines, axes.collections
+    assert curve.get_xydata().tolist() == [[3, 3], [6, 2]]
+    assert {tuple(corner) for corner in band.get_paths()[0].vertices} == {
+        (3, 2),
+        (3, 4),
+        (6, 1),
+        (6, 3),
+    }
+
+
+def test_a_bound_that_is_already_round_is_not_raised():
+    assert [_round_up(bound) for bound in (0.0051, 0.00510001)] == [0.0051, 0.0052]
 
 
 def test_the_index_names_the_last_maker_of_each_figure_and_no_path(tmp_path):

@@ -87,7 +87,7 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("draws: 7,000", "separates thousands, write 7000"),
         ("output_dir: /a/$NO_SUCH_NAME/b", r"\$NO_SUCH_NAME is not"),
         ("seed: 1\n---\nseed: 2", "line 2: a second YAML document"),
-        ("seed: [0, 1]\nnotebooks: [mnist, theory]", "for the theory notebook, seed="),
+        ("seed: 0 1\nnotebooks: [mnist, theory]", "for the theory notebook, seed="),
         ("draws: 1e12", "at most 1,000,000"),
         ("epochs: 1e12", "at most 100,000"),
         ("notebooks: theory\ntrials: 1e12", "at most 100,000"),

@@ -66,7 +66,7 @@ def test_values_take_the_types_of_their_defaults(jobs):
         ("steps: 1,000", "separates thousands"),
         ("widths: 1,000", "write 1000 or"),
         ("checkpoints: 0", "checkpoints=0"),
-        ("title: [a]", "text, like its default"),
+        ("title: {a: b}", "text, like its default"),
     ],
 )
 def test_they_are_checked_before_any_job(text, message, jobs):

@@ -1,0 +1,228 @@
+"""Lists as axes, the stages that their combinations share, and results.csv."""
+
+import json
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import pytest
+
+from hcnb import _files, experiments
+from hcnb._run import cli, plan
+from hcnb._run.jobs import JobStatus, make_jobs
+from hcnb._run.seeds import reads_seed
+from tests.run.test_user_notebooks import write
+
+DECLARED = """
+checkpoints = [20]
+seed = 0
+sigma = 1e-4
+draws = 20
+rate = 0.1
+epochs = 3
+title = "=a"
+widths = [8]
+limit = None
+"""
+SWEEP = """
+import numpy as np, torch
+from hcnb import experiments
+
+params = experiments.parameters("mine", globals())
+x = np.random.default_rng(0).normal(size=(60, 3))
+y = (x[:, 0] > 0).astype(int)
+
+def train(network, inputs, labels):
+    with open("../trained.log", "a") as log:
+        print(rate, file=log)
+    optimiser = torch.optim.SGD(network.parameters(), rate)
+    for _ in range(epochs):
+        torch.nn.functional.cross_entropy(network(inputs), labels).backward()
+        optimiser.step()
+
+data = (x[:40], y[:40]), (x[40:], y[40:])
+runs = experiments.sweep(params, data=data, model=lambda: torch.nn.Linear(3, 2), train=train)
+"""
+
+
+@pytest.fixture
+def jobs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "code" / "mine.ipynb", DECLARED, SWEEP)
+
+    def jobs(text):
+        Path("p.yaml").write_text(text)
+        return make_jobs(plan.read_plan("p.yaml", {"output_dir": "out"}))
+
+    return jobs
+
+
+def test_each_combination_has_its_jobs_and_its_folder(jobs):
+    found = jobs("sigma: [1e-4, 1e-3]\nepochs: [1, 2, 3]\ncheckpoints: [20, 40]\nseed: [0, 1]")
+    wholes = [job.parameters for job in found if job.whole]
+    assert len(found) == len({job.name for job in found}) == 6 * 5
+    assert {(p.sigma, p.epochs) for p in wholes} == {
+        (s, e) for s in (1e-4, 1e-3) for e in (1, 2, 3)
+    }
+    assert wholes[0].output_dir == Path("out", "epochs=1,sigma=1e-4").absolute()
+    assert {job.home for job in found} == {Path("out").absolute()}
+    for job in found:
+        needed = [other.parameters for other in found if job.needs(other)]
+        if job.whole:
+            assert [p.output_dir for p in needed] == [job.parameters.output_dir] * 4
+        else:  # the second sigma waits for the network of the first
+            assert len(needed) == (job.parameters.sigma == 1e-3)
+            for field in "epochs", "checkpoints", "seed":
+                assert all(getattr(p, field) == getattr(job.parameters, field) for p in needed)
+
+
+def test_a_list_is_no_axis_where_the_default_is_a_list_or_none(jobs):
+    *_, whole = found = jobs("notebooks: code/mine.ipynb\nwidths: [1, 2]\nlimit: [3, 4]\nrate: [1]")
+    assert len(found) == 2 and whole.combination is None
+    assert whole.values.items() >= {"widths": [1, 2], "limit": [3, 4], "rate": 1.0}.items()
+
+
+def test_any_text_gets_a_folder_of_its_own_inside_the_output_folder(jobs):
+    titles = ["a", "A", "../../b", "a/b", "a_b", "é" * 300, "é" * 301, "."]
+    wholes = [
+        j for j in jobs(f"notebooks: code/mine.ipynb\ntitle: {json.dumps(titles)}") if j.whole
+    ]
+    assert [job.values["title"] for job in wholes] == titles
+    assert len({job.parameters.output_dir.name.lower() for job in wholes}) == len(titles)
+    assert all(job.parameters.output_dir.parent == job.home for job in wholes)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("sigma: [1e-4, -1]", "sigma=-1"),
+        ("sigma: []", "a list of different values"),
+        ("delta: [0,01, 0,05]", "a list of different values"),
+        ("draws: [1,500]", "write 1500 or"),
+        ("output_dir: [a, b]\nnotebooks: {theory: {delta: [0.1, [0.2]]}}", "delta="),
+        (f"draws: {[*range(1, 201)]}\nepochs: {[*range(1, 201)]}", "40,000 combinations"),
+        (f"draws: {[*range(1, 201)]}\nseed: {[*range(60)]}", "the limit is 10,000 jobs"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_axis_is_refused_before_any_job(text, message, jobs):
+    with pytest.raises(ValueError, match=message):
+        jobs(text)
+
+
+def test_a_grid_trains_each_network_once_and_tabulates_them_all(jobs, capsys):
+    def run(text):
+        jobs(f"notebooks: code/mine.ipynb\n{text}")
+        assert cli.main(["run", "p.yaml", "--out", "out", "--workers", "2"]) == 0
+        return pd.read_csv("out/results.csv").sort_values(["rate", "sigma"])
+
+    table = run("sigma: [1e-4, 1e-1]\nrate: [0.01, 0.1]")
+    assert sorted(Path("trained.log").read_text().split()) == ["0.01", "0.1"]
+    assert table[["rate", "sigma"]].to_numpy().tolist() == [
+        [rate, sigma] for rate in (0.01, 0.1) for sigma in (1e-4, 1e-1)
+    ]
+    assert table.error.iloc[0] == table.error.iloc[1] and (table.direct > table.EER).all()
+    defaults = table[["notebook", "labels", "epochs", "title", "widths"]].drop_duplicates()
+    assert defaults.to_numpy().tolist() == [["mine", 20, 3, "'=a", "[8]"]]
+
+    capsys.readouterr()
+    assert (
+        run("sigma: [1e-1, 1e-4]\nrate: [0.01, 0.1]")
+        .reset_index(drop=True)
+        .equals(table.reset_index(drop=True))
+    )
+    assert "8 up to date" in capsys.readouterr().out
+
+
+def swept_in_jupyter(tmp_path, monkeypatch, **given):
+    """The names that the notebook defines, where papermill has injected these values."""
+    (tmp_path / "code").mkdir(exist_ok=True)
+    monkeypatch.chdir(tmp_path / "code")
+    injected = "# Parameters\n" + "".join(f"{name} = {value!r}\n" for name, value in given.items())
+    names = {"In": ["", f"# Parameters\n{DECLARED}points = 7\noutput_dir = ''", injected]}
+    exec("\n".join([*names["In"], SWEEP]), names)
+    return names
+
+
+def test_a_users_parameters_are_in_the_table_the_result_and_the_index(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    out = tmp_path / "out"
+    names = swept_in_jupyter(tmp_path, monkeypatch, epochs=5, rate=0.25, output_dir=str(out))
+    experiments.save_figure(Figure(), "mine", names["params"])
+    for table in names["runs"], pd.read_csv(out / "results.csv"):
+        assert table[["epochs", "rate", "points", "own_points"]].iloc[0].tolist() == [
+            5,
+            0.25,
+            60,
+            7,
+        ]
+    (result,) = (json.loads(file.read_text()) for file in (out / "results").iterdir())
+    assert result["version"] == 3 and result["parameters"].items() > {("epochs", 5), ("rate", 0.25)}
+    assert '"rate": 0.25, "epochs": 5' in (out / "index.md").read_text()
+
+
+def test_a_results_file_of_the_users_own_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "results.csv").write_text("mine\n")
+    with pytest.warns(UserWarning, match="is not hcnb's"):
+        swept_in_jupyter(tmp_path, monkeypatch, output_dir=str(tmp_path))
+    assert (tmp_path / "results.csv").read_text() == "mine\n"
+
+
+def test_in_a_clone_a_users_notebook_keeps_out_of_the_projects_figures(monkeypatch):
+    monkeypatch.delenv("_HCNB_OUTPUT_DIR", raising=False)
+    monkeypatch.chdir(_files.NOTEBOOKS)
+    outputs = _files.RECORDS.parent
+    assert experiments.parameters("digits", {}).output_dir == outputs / "own" / "digits"
+    assert experiments.parameters("digits", {"output_dir": outputs}).output_dir == outputs
+    assert experiments.parameters("pretrained", {}).output_dir == outputs
+
+
+def test_two_cells_of_parameters_are_refused(jobs):
+    notebook = nbformat.read("code/mine.ipynb", 4)
+    notebook.cells[1].metadata["tags"] = ["parameters"]
+    nbformat.write(notebook, "code/mine.ipynb")
+    with pytest.raises(ValueError, match="2 cells tagged `parameters`"):
+        jobs("notebooks: code/mine.ipynb\nrate: 5")
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("named", ["title: data", "widths: [1]"], ids=["given", "default"])
+def test_a_change_deep_in_a_named_folder_is_noticed(named, large, jobs, monkeypatch):
+    write(Path("code/mine.ipynb"), DECLARED.replace("=a", "data" if "widths" in named else "a"))
+    monkeypatch.setattr("hcnb._run.jobs._MAX_FOLDER_BYTES", 0 if large else 10**6)
+    Path("code/data/2026").mkdir(parents=True)
+    (job,) = jobs(f"notebooks: code/mine.ipynb\n{named}")
+    with closing(sqlite3.connect("code/data/2026/items.db", isolation_level=None)) as database:
+        database.execute("create table items (label)")
+        os.utime("code/data/2026/items.db", (0, 0))
+        before = JobStatus(1).inputs(job)
+        assert JobStatus(1).inputs(job) == before
+        database.execute("insert into items values (1)")
+    assert JobStatus(1).inputs(job) != before
+
+
+@pytest.mark.parametrize(
+    "code, expected",
+    [
+        ("default_rng(p.seed)", True),
+        ("q = p\ndefault_rng(q.seed[0])", True),
+        ("def load(settings):\n    return settings.seed", True),
+        ("def load(seed=seed):\n    return seed", True),
+        ("name = f'run{seed}'", True),
+        ("%%time\n!ls\n%time split(random_state=seed)", True),
+        ("globals()['seed']", True),
+        ("getattr(p, 'seed')", True),
+        ("seed?", True),
+        ("print('one seed each')", False),
+        ("'''The seed is set.'''\nnp.random.seed(0)  # a seed", False),
+        ("runs['seed'].max()\nsplit(seed=1)", False),
+        ("def split(seed):\n    return seed", False),
+        ("def each(run):\n    return run.seed\nstudy('a', p, measure=each)", False),
+    ],
+)
+def test_whether_a_cell_reads_the_seed_is_decided_from_its_code(code, expected):
+    assert reads_seed(["p = experiments.parameters('mine', globals())", code]) == expected
