@@ -245,3 +245,12 @@ def test_the_forecast_covers_the_hardest_requirement():
 def test_a_bad_requirement_is_named(require, message):
     with pytest.raises(ValueError, match=message):
         hcnb.ClassifierAudit([0, 1], [1, 2], require=require)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_mistakes_that_were_known_beforehand_count(metric):
+    known = {item: POSITIVE[item] for item in np.flatnonzero(FLAGGED != POSITIVE)[::2]}
+    audit = audited(900, require=f"{metric}{SIGNS[metric]}0.5", known=known, seed=0)
+    (row,) = audit.table().itertuples()
+    truth = true_value(metric, FLAGGED, POSITIVE)
+    assert truth - 0.1 < row.lower <= truth + 1e-12 and truth - 1e-12 <= row.upper < truth + 0.1
