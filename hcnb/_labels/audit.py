@@ -357,6 +357,12 @@ class Audit:
                 "Items that were handed out and passed over count against the model until they "
                 f"are labelled, starting with id {self._ledger.name(late[0])}: {len(late):,}."
             )
+        in_sequence = np.count_nonzero(~np.isnan(overall.sample.without_stragglers().losses))
+        if in_sequence < self.labels / 2:
+            notes.append(
+                "Most labels are for items far ahead in the audit's random order, and tighten its "
+                "bounds only a little. Labels for the items that `next` gives do far more."
+            )
         return notes
 
     def _outlook(self) -> list[str]:

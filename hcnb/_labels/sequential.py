@@ -145,12 +145,12 @@ class Sample:
 
     def estimate(self) -> float:
         """Des Raj's estimate of the total. It is no bound, and it is NaN before the first label."""
-        sample = self._without_stragglers()
+        sample = self.without_stragglers()
         if not len(sample.losses) and self.order_range[0] < self.order_range[1]:
             return math.nan
         return float(self.known_range.mean() + sample._order_estimate())
 
-    def _without_stragglers(self) -> Self:
+    def without_stragglers(self) -> Self:
         """Labels far ahead of the others, such as two models' disagreements, are not typical."""
         surplus = np.cumsum(~np.isnan(self.losses) - _ANSWERED_SHARE)
         return self._first(int(np.append(0, surplus).argmax()))
@@ -168,7 +168,7 @@ class Sample:
         It is None if the estimate is above `allowed`. The estimate leaves out `forgiven` of the
         loss that was found, for a caller who does not want to give up after one early error.
         """
-        sample = self._without_stragglers()
+        sample = self.without_stragglers()
         found = np.nansum(sample.losses)
         estimate = sample._order_estimate() * (1 - forgiven / max(forgiven, found, 1))
         allowed -= self.known_range[1]

@@ -60,6 +60,13 @@ def test_one_pending_label_holds_up_no_other():
     assert audit.estimate == pytest.approx(WRONG.mean(), abs=0.015)
 
 
+def test_labels_that_ignore_the_order_are_said_to_help_little():
+    audit = hcnb.Audit(CONFIDENCE, seed=0)
+    audit.record(dict(enumerate(WRONG[:100])))
+    assert audit.upper > 0.5 and "far ahead in the audit's random order" in str(audit)
+    assert "far ahead" not in str(label(audit, 300))
+
+
 def test_a_label_changes_only_on_purpose_and_the_bounds_follow():
     audit, clean = (label(hcnb.Audit(CONFIDENCE, target=0.1, seed=0), 100) for _ in range(2))
     item = next(key for key in hcnb.Audit(CONFIDENCE, target=0.1, seed=0).next(9) if not WRONG[key])
