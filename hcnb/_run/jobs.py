@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import islice, product
 from pathlib import Path
@@ -50,7 +50,9 @@ class Job:
     whole: bool  # otherwise a part: only the cells that compute one checkpoint, seed and study
     source: UserNotebook | None = None  # None for the four shipped names
     combination: Combination | None = None  # of its notebook's grid, if there is one
-    after: str | None = None  # the name of an earlier part, which trains the same network
+    # The name of an earlier part that trains the same network. It has no effect on the outputs,
+    # so it stays out of the repr that a receipt digests.
+    after: str | None = field(default=None, repr=False)
 
     @property
     def notebook(self) -> str:
