@@ -17,6 +17,7 @@ FILE_NAME = "results.csv"
 _FIRST_COLUMN = "notebook"
 _NOT_OF_A_NETWORK = ("checkpoints", "study", "recompute", "data_dir", "output_dir")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_LONGEST_CELL = 32_767  # in Excel
 _rows: dict[Path, dict[str, dict[str, Any]]] = {}  # for each file, what this process has put there
 
 
@@ -48,7 +49,8 @@ def add_rows(table: pd.DataFrame, params: RunParameters, **constants: Any) -> No
 def _as_cell(value: Any) -> Any:
     """A user's text stays text in a spreadsheet. A list or a mapping becomes JSON."""
     if isinstance(value, list | tuple | dict):
-        return json.dumps(value, default=lambda part: np.asarray(part).tolist())
+        text = json.dumps(value, default=lambda part: np.asarray(part).tolist())
+        return text if len(text) <= _LONGEST_CELL else "too long for a cell"
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return f"'{value}"
     return value

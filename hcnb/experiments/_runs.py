@@ -218,10 +218,16 @@ def study(
         else:
             rows += [row | {"source": source} for row in _rounds(stored, params.delta)]
     table = pd.DataFrame(rows)
-    is_asked_for = not is_ours or name in getattr(params, "study", ())
-    if is_asked_for and not recorded:
+    if not recorded and (not is_ours or _is_asked_for(name, params)):
         _add_study_rows(name, table, params)
     return table
+
+
+def _is_asked_for(name: str, params: RunParameters) -> bool:
+    """With their default parameters, the ablations only redraw the committed records."""
+    if not isinstance(params, AblationParameters) or name not in params.designs:
+        return False
+    return params.recompute or params.designs != STUDIES
 
 
 def _add_study_rows(name: str, table: pd.DataFrame, params: RunParameters) -> None:

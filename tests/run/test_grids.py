@@ -226,3 +226,15 @@ def test_a_change_deep_in_a_named_folder_is_noticed(named, large, jobs, monkeypa
 )
 def test_whether_a_cell_reads_the_seed_is_decided_from_its_code(code, expected):
     assert reads_seed(["p = experiments.parameters('mine', globals())", code]) == expected
+
+
+def test_a_study_gets_rows_unless_the_ablations_only_redraw_their_records(tmp_path):
+    def run(**given):
+        params = plan.read_plan("default", {"output_dir": tmp_path} | given)["ablations"]
+        experiments.study("m", params)
+
+    run()
+    assert not (tmp_path / "results.csv").exists()
+    run(study="m")
+    table = pd.read_csv(tmp_path / "results.csv")
+    assert table[["study", "labels", "direct"]].to_numpy().tolist() == [["m", 500, 0.1097]]
