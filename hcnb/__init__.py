@@ -72,15 +72,12 @@ def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Cer
     >>> load(plan_audit(range(100), budget=10, seed=0).to_json()).seed
     0
     """
-    from hcnb._labels import audit, classifier, ledger
+    from hcnb._labels import classifier, ledger
 
     newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan)}
     content = _files.parse_document(source, newest | {ledger.AUDIT_FORMAT: ledger.VERSION})
     if content["format"] == ledger.AUDIT_FORMAT:
-        saved = ledger.Ledger.from_content(content)
-        if saved.settings["model"] is None:
-            return audit.Audit._from_ledger(saved)
-        return classifier.ClassifierAudit._from_ledger(saved)
+        return classifier.audit_of(ledger.Ledger.from_content(content))
     if content["format"] == _plan.FORMAT:
         return _plan.AuditPlan._from_content(content)
     return _certificate.Certificate._from_content(content)

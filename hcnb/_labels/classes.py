@@ -44,18 +44,6 @@ def class_name(value: Any) -> ClassName | None:
     return value
 
 
-def checked_classes(classes: Any) -> list[ClassName]:
-    allowed = "a list of class names, each a text or a number"
-    if isinstance(classes, str):
-        classes = [classes]
-    if not isinstance(classes, Iterable):
-        raise refuse("classes", classes, allowed)
-    names = [class_name(value) for value in classes]
-    if None in names:
-        raise refuse("classes", classes, allowed)
-    return [name for name in names if name is not None]
-
-
 def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[ClassName]]:
     """Each item's class as a number, and the classes in that numbering."""
     if hasattr(predictions, "detach"):
@@ -119,6 +107,19 @@ class Classes:
         if spelling(name) in self._by_spelling:
             return self._by_spelling[spelling(name)]
         return self._append(name)
+
+    def declare(self, classes: Any) -> None:
+        """Add the classes that a user has listed in the argument `classes`."""
+        allowed = "a list of class names, each a text or a number"
+        if isinstance(classes, str):
+            classes = [classes]
+        if not isinstance(classes, Iterable):
+            raise refuse("classes", classes, allowed)
+        for value in classes:
+            name = class_name(value)
+            if name is None:
+                raise refuse("classes", classes, allowed)
+            self.add(name)
 
     def number_of(self, label: Any) -> int | None:
         """The class with that name, or else the only one that is the same word or number."""

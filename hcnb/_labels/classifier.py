@@ -22,7 +22,6 @@ from hcnb._labels import weights
 from hcnb._labels.audit import Audit, Findings, counted, warn_of_unused_index
 from hcnb._labels.classes import (
     Classes,
-    checked_classes,
     class_name,
     is_blank,
     is_cannot_label,
@@ -122,8 +121,7 @@ class ClassifierAudit(Audit):
             )
         names = Classes()
         codes = np.array([names.add(name) for name in predicted])[codes]
-        for name in checked_classes(classes):
-            names.add(name)
+        names.declare(classes)
         positive_number = _positive_number(positive, names)
         self._ledger.classes = names.names
         if known is not None:
@@ -148,7 +146,7 @@ class ClassifierAudit(Audit):
             self._go_on_from(path, has_seed=seed is not None)
 
     def _check_alignment(self, predictions: Any, confidence: Any, ids: Any, groups: Any) -> None:
-        """These are matched by position, so no pandas index may give them another order."""
+        """The arguments are matched by position. Refuse a pandas index that contradicts that."""
         check_same_order(predictions=predictions, confidence=confidence)
         check_same_order(predictions=predictions, ids=ids)
         check_same_order(predictions=predictions, groups=groups)
@@ -183,7 +181,7 @@ class ClassifierAudit(Audit):
                 "choose a new name, or go on with it through ClassifierAudit.open"
             )
         new = self._ledger
-        corrected = {correction["position"] for correction in saved._ledger.corrections}
+        corrected = saved._ledger.corrected()
         known = {at: label for at, label in new.answers.items() if label and at not in corrected}
         saved.add(dict(zip(new.ids(list(known)), known.values(), strict=True)), classes=new.classes)
         vars(self).clear()
@@ -263,8 +261,7 @@ class ClassifierAudit(Audit):
         ledger = self._ledger
         with ledger.editing():
             names = Classes(ledger.classes)
-            for name in checked_classes(classes):
-                names.add(name)
+            names.declare(classes)
             pairs = ledger.read_by_id("labels", labels, "labels")
             batch = self._read_labels("labels", pairs, names)
             if not unasked:
@@ -314,7 +311,10 @@ class ClassifierAudit(Audit):
         return self._ledger.merged(source, answers)
 
     def record(self, losses: Mapping[Any, Any] | pd.Series, correct: bool = False) -> None:
-        """Take bare losses, as `Audit.record` does. They serve the error alone: prefer `add`."""
+        """Take losses in place of labels, as `Audit.record` does.
+
+        A loss can bound the error, but no other metric and no other model. So prefer `add`.
+        """
         if self._settings["targets"].keys() - {"error"}:
             raise ValueError("this audit's requirements need the labels themselves: call add")
         super().record(losses, correct)
@@ -358,8 +358,8 @@ class ClassifierAudit(Audit):
         mistakes = errors
         if targets.keys() - {"error"}:
             mistakes = self._losses(answers, self._positive_class_loss)
-        # To certify all the rows wrongly, one false row must be certified. But any of them could be
-        # refuted wrongly, so on that side they share delta.
+        # A wrong "certified" needs every unmet row to be certified, so each row gets all of delta.
+        # A wrong "refuted" needs only one row, so the bounds that can refute share delta.
         delta = self._settings["delta"]
         refuting_delta = delta / (len(self._groups) * len(targets))
         rows = []
@@ -479,9 +479,9 @@ class ClassifierAudit(Audit):
         return "\n".join([text, self._guarantee(), *self._notes(), *self._outlook()])
 
     def _guarantee(self) -> str:
-        rows = self._now().rows
         if self._is_about_overall_error:
             return super()._guarantee()
+        rows = self._now().rows
         probability = f"{percent(self._settings['delta'])}%"
         sentences = [
             f"Each bound holds on these {len(self._order):,} items with probability at least "
@@ -502,7 +502,9 @@ class ClassifierAudit(Audit):
         reasons: dict[str, list[Row]] = {}
         for row in self._now().rows:
             if row.metric in ("precision", "recall", "f1") and not len(row.group.halves[1]):
-                reason = f"Nothing is flagged, or predicted as {shown(self._positive)}"
+                reason = (
+                    f"Nothing is flagged, since no item is predicted as {shown(self._positive)}"
+                )
                 reasons.setdefault(reason, []).append(row)
             elif row.is_undefined:
                 kind = "other than" if row.metric == "fpr" else "of the class"
@@ -549,6 +551,12 @@ class ClassifierAudit(Audit):
         if self._model["groups"]:
             return f" for {row.metric} in the group {shown(row.group.name)}"
         return f" for {row.metric}"
+
+
+def audit_of(ledger: Ledger) -> Audit:
+    """The audit that a stored ledger holds. Only a classifier's audit has predictions."""
+    kind = Audit if ledger.settings["model"] is None else ClassifierAudit
+    return kind._from_ledger(ledger)
 
 
 def _positive_number(positive: Any, names: Classes) -> int | None:

@@ -14,7 +14,7 @@ from hcnb._checks import brief
 from hcnb._labels import sheets
 from hcnb._labels.audit import Audit, counted
 from hcnb._labels.classes import Classes, as_number, is_cannot_label, loose_spelling, spelling
-from hcnb._labels.classifier import ClassifierAudit
+from hcnb._labels.classifier import ClassifierAudit, audit_of
 from hcnb._labels.items import Items
 from hcnb._labels.ledger import AUDIT_FORMAT, Ledger, RefusedItems, shown
 from hcnb._labels.sheets import Columns, Table
@@ -299,5 +299,4 @@ def _refuse_rewritten_ids(given: pd.DataFrame, audit: Audit) -> None:
 
 def load(state: Path) -> Audit:
     """An audit that was started in Python has a status and a report too."""
-    ledger = Ledger.open(state, AUDIT_FORMAT)
-    return (ClassifierAudit if ledger.settings["model"] else Audit)._from_ledger(ledger)
+    return audit_of(Ledger.open(state, AUDIT_FORMAT))

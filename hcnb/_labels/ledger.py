@@ -167,13 +167,17 @@ class Ledger:
                 )
         return batch
 
+    def corrected(self) -> set[int]:
+        """The items whose label was ever corrected or withdrawn."""
+        return {correction["position"] for correction in self.corrections}
+
     def contradictions(self, batch: Mapping[int, Answer]) -> list[int]:
         """The items whose answers may be changed like this only on purpose.
 
         A label may replace "cannot be labelled", unless it was withdrawn. Otherwise, adding an old
         batch again would undo the withdrawal.
         """
-        corrected = {correction["position"] for correction in self.corrections}
+        corrected = self.corrected()
         return [
             position
             for position, answer in batch.items()

@@ -25,16 +25,12 @@ from hcnb._checks import (
 )
 from hcnb._files import Location
 from hcnb._labels.audit import counted
-from hcnb._labels.classes import (
-    Classes,
-    checked_classes,
-    read_pool_labels,
-)
+from hcnb._labels.classes import Classes, read_pool_labels
 from hcnb._labels.items import Id, Items, is_default, plain
 from hcnb._labels.learner import HOW_TO_CORRECT, Fit, Learner, agree_only_by_chance
 from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger, shown
 from hcnb._labels.plan import MAX_LABELS
-from hcnb._labels.rounds import Goal, Rounds, Rule, Run
+from hcnb._labels.rounds import Goal, Outcome, Rounds, Rule, Run
 from hcnb._progress import progress
 
 _AUDIT_SHARE = 0.35  # of a budget
@@ -135,8 +131,7 @@ class Pool:
         self._batch = 1 if batch is None else whole_number("batch", batch)
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
         declared = Classes()
-        for name in checked_classes(classes):
-            declared.add(name)
+        declared.declare(classes)
 
         items = Items.checked(ids, self._size)
         self._ledger = Ledger(POOL_FORMAT, items)
@@ -160,7 +155,7 @@ class Pool:
         return next((run for run in self._ledger.runs if run["goal"] == goal), None)
 
     def _rounds(self, stored: dict[str, Any] | None = None) -> Rounds:
-        """It works on a copy, so a failing `fit` leaves the ledger's run as it was."""
+        """Rounds on a copy of the run, so that a failing `fit` leaves the stored one as it was."""
         stored = stored or self._stored_run()
         if stored is None:
             raise ValueError(f"{self._ledger.file} no longer holds this run: open it again")
@@ -223,7 +218,8 @@ class Pool:
         if both_have_ids and not items.are_same(ledger.items):
             raise ValueError(f"{ledger.file} is about other ids, or the same in another order")
         stored = self._stored_run()
-        is_identified = both_have_ids and not items.are_numbered  # any order can be renumbered
+        # The ids 0, 1, 2 and so on identify nothing, since a reordered pool may have them too.
+        is_identified = both_have_ids and not items.are_numbered
         fit_is_alike = is_identified or self._fit is None or self._check_fresh_fit(stored)
         if stored is None:
             return
@@ -338,8 +334,9 @@ class Pool:
         batch, problems = read_pool_labels("known", pairs, ledger)
         if problems:
             raise ValueError(problems[0])
-        for correction in ledger.corrections:  # the same call must go on working after one
-            batch.pop(correction["position"], None)
+        # After a known label is corrected, the same call still has the old one, and must work.
+        for position in ledger.corrected():
+            batch.pop(position, None)
         stored = self._stored_run()
         if stored and stored["audit"] and batch.keys() - ledger.answers.keys():
             raise ValueError(f"{ledger.file} holds an audit, so known cannot add labels to it")
@@ -348,7 +345,7 @@ class Pool:
         ledger.add(batch)
 
     def _positions(self, source: str, keys: list[Any]) -> list[int]:
-        """A text is an id, and an integer is an index."""
+        """The items that the keys name. A text is read as an id, and an integer as an index."""
         ledger = self._ledger
         keys = [plain(key) for key in keys]
         if ledger.items.have_ids and any(isinstance(key, str) for key in keys):
@@ -364,7 +361,7 @@ class Pool:
         return [whole_number(f"an index of {source}", key, 0, self._size - 1) for key in keys]
 
     def _warn_of_strange_class(self, batch: dict[int, Answer]) -> None:
-        """An audit's labels never reach `fit`, which would otherwise show up such a slip."""
+        """In training, `fit` fails on a mistyped class. In an audit, only this check sees one."""
         classifier = (self._stored_run() or {}).get("classifier")
         if not classifier or self._ledger.classes:
             return
@@ -395,18 +392,20 @@ class Pool:
         predictions = rounds.run.predictions()
         filled = predictions.copy()
         filled[list(labels)] = np.array(list(labels.values()), object)
+        outcome = rounds.outcome()
+        skipped = len(rounds.run.chosen) - len(bought)
         return LabelledPool(
             labels=_narrowed(filled),
             predictions=_narrowed(predictions),
             bought=np.array(bought, np.int64),
-            bound=rounds.bound,
-            label_bound=rounds.label_bound,
-            meets_target=rounds.meets_target,
+            bound=outcome.bound,
+            label_bound=outcome.label_bound,
+            meets_target=outcome.meets_target,
             seed=int(rounds.run.seed),
-            _sentence=self._sentence(rounds, len(bought)),
+            _sentence=self._sentence(outcome, len(bought), skipped),
         )
 
-    def _sentence(self, rounds: Rounds, bought: int) -> str:
+    def _sentence(self, outcome: Outcome, bought: int, skipped: int) -> str:
         # Someone who audits again and again may stop at the first lucky bound. So every run that
         # ever began an audit counts against the probability.
         deltas = [
@@ -420,8 +419,8 @@ class Pool:
             labels += f", after {counted(len(self._ledger.corrections), 'correction')}"
         sentences = [
             f"With probability at least {percent(spent)}%, the final classifier's error on these "
-            f"{self._size:,} items is at most {rounded(rounds.bound)}, and the share of wrong "
-            f"labels is at most {rounded(rounds.label_bound)}.",
+            f"{self._size:,} items is at most {rounded(outcome.bound)}, and the share of wrong "
+            f"labels is at most {rounded(outcome.label_bound)}.",
             f"This reads {labels}, and says nothing about unseen data.",
         ]
         if len(deltas) > 1:
@@ -429,12 +428,12 @@ class Pool:
                 f"The file has been audited under {len(deltas)} different settings, which have "
                 f"spent a delta of {spent:g} in all."
             )
-        if skipped := len(rounds.run.chosen) - bought:
+        if skipped:
             sentences.append(f"Items that cannot be labelled count as errors: {skipped:,}.")
-        if rounds.meets_target is not None:
+        if outcome.meets_target is not None:
             subject = "The second bound" if self._goal.target_of == "labels" else "That"
             sentences.append(
-                f"{subject} {'meets' if rounds.meets_target else 'misses'} the target."
+                f"{subject} {'meets' if outcome.meets_target else 'misses'} the target."
             )
         if self._was_finished:
             sentences.append(
@@ -593,7 +592,7 @@ def _checked_goal(
 
 
 def _narrowed(classes: np.ndarray) -> np.ndarray:
-    """From objects to numbers or texts, unless they are a mixture."""
+    """An array of objects as an array of numbers or of texts, unless it has both."""
     values = classes.tolist()
     return np.array(values) if len(set(map(type, values))) == 1 else classes
 

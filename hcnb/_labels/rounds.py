@@ -48,6 +48,12 @@ class Goal(NamedTuple):
         return self.limit - self.reserve
 
 
+class Outcome(NamedTuple):
+    bound: float  # at least the frozen classifier's error on the whole pool
+    label_bound: float  # at least the share of wrong labels, once the bought ones are filled in
+    meets_target: bool | None  # None with no target
+
+
 def margins_of(scores: np.ndarray) -> np.ndarray:
     """The gap between each item's two best scores."""
     top = np.partition(scores, -2, axis=1)[:, -2:]
@@ -105,7 +111,8 @@ class Rounds:
             return False
         if "plan" in audit:
             return True
-        return bool(self.meets_target) or len(self.run.chosen) == self._goal.limit < self._size
+        is_budget_spent = len(self.run.chosen) == self._goal.limit < self._size
+        return is_budget_spent or bool(self.outcome().meets_target)
 
     # The bounds, once there is an audit with no label pending
 
@@ -125,11 +132,8 @@ class Rounds:
     def _sequential_delta(self) -> float:
         return _DELTA_SHARE * self.run.delta_left
 
-    @property
-    def bound(self) -> float:
-        """At least the frozen classifier's error on the whole pool."""
+    def _bound(self, errors: np.ndarray) -> float:
         assert self.run.audit is not None
-        errors = self._errors()
         if "order" in self.run.audit:
             return self._order().sample(errors).upper(self._sequential_delta) / self._size
         known_errors = int(errors[self.run.trained_on].sum())
@@ -138,22 +142,18 @@ class Rounds:
         plan = AuditPlan._from_content(self.run.audit["plan"])
         return plan.bound(errors[plan.indices], known_errors, self.run.delta_left)
 
-    @property
-    def _mended(self) -> int:
-        """The classifier's errors that a bought label replaces."""
-        return int(self._errors()[list(self.labels(self.run.chosen))].sum())
+    def _mended(self, errors: np.ndarray) -> int:
+        """How many of the classifier's errors a bought label replaces."""
+        return int(errors[list(self.labels(self.run.chosen))].sum())
 
-    @property
-    def label_bound(self) -> float:
-        """At least the share of wrong labels, once the bought ones are filled in."""
-        return max(0.0, self.bound - self._mended / self._size)
-
-    @property
-    def meets_target(self) -> bool | None:
+    def outcome(self) -> Outcome:
+        errors = self._errors()
+        bound = self._bound(errors)
+        label_bound = max(0.0, bound - self._mended(errors) / self._size)
         if self._goal.target is None:
-            return None
-        bound = self.label_bound if self._goal.target_of == "labels" else self.bound
-        return bound <= self._goal.target
+            return Outcome(bound, label_bound, None)
+        judged = label_bound if self._goal.target_of == "labels" else bound
+        return Outcome(bound, label_bound, judged <= self._goal.target)
 
     # The next step, when no label is pending and the run is not finished
 
@@ -263,7 +263,7 @@ class Rounds:
         done = len(run.chosen) - len(order.known)
         allowed = goal.target * self._size
         if goal.target_of == "labels":
-            allowed += self._mended
+            allowed += self._mended(errors)
 
         errors[order.positions] = math.nan
         shortest = order.sample(errors).forecast(allowed, self._sequential_delta) or 0

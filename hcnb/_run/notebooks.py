@@ -130,11 +130,11 @@ class NotebookFacts(NamedTuple):
     reads_seed: bool
 
     @classmethod
-    def read(cls, file: Path) -> Self:
+    def read(cls, file: Path, default_of: dict[str, Any]) -> Self:
         notebook = read_notebook(file)
         cells = part_cells(notebook)
         code = [_code(cell) for cell in cells if "parameters" not in _tags(cell)]
-        return cls(file, defaults(file), _name_in_call(notebook), bool(cells), reads_seed(code))
+        return cls(file, default_of, _name_in_call(notebook), bool(cells), reads_seed(code))
 
 
 def check_user_notebook(

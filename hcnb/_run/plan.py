@@ -163,20 +163,19 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
             for name in {*FOLDERS} - overrides.keys():
                 if isinstance(given.get(name), str):
                     given[name] = expand_variables(name, given[name])
-            plan |= _grid_of(sources[notebook], given | dict(overrides))
+            plan |= _grid_of(sources[notebook], default_of[notebook], given | dict(overrides))
         except ValueError as error:
             raise ValueError(f"for the {notebook} notebook, {error}") from None
     return plan
 
 
-def _grid_of(source: str | Path, given: dict[str, Any]) -> Plan:
+def _grid_of(source: str | Path, default_of: dict[str, Any], given: dict[str, Any]) -> Plan:
     """One notebook's checked parameters, for each combination of the lists that are axes."""
-    facts = NotebookFacts.read(source) if isinstance(source, Path) else None
-    default_of = facts.defaults if facts else defaults(source)
+    facts = NotebookFacts.read(source, default_of) if isinstance(source, Path) else None
     called = facts.called if facts else source
-    take_several = {"theory": (), "ablations": ("checkpoints", "seed", "study")}.get(
-        str(called), ("checkpoints", "seed")
-    )
+    take_several: tuple[str, ...] = () if called == "theory" else ("checkpoints", "seed")
+    if called == "ablations":
+        take_several += ("study",)
     plan: Plan = {}
     for label, values in combinations(given, default_of, take_several):
         notebook: str | UserNotebook
