@@ -16,6 +16,7 @@ from hcnb._posterior.replica import trainable
 # Of the trainable weights, beside the model's own copy: the widths, their flat form, the flat
 # mean, one draw, and a spare for temporaries. The Hessian needs fewer.
 _WEIGHT_COPIES = 5
+_DEFAULT_BYTES = 2 * 10**9
 MIN_BATCH = 4  # points, for the probes and for a backward pass on one point
 _LOGIT_COPIES = 12  # masks, probabilities and one-hot rows, in units of the logits
 
@@ -36,7 +37,15 @@ class MemoryBudget:
         return cls(*(free // parts for parts in (8, 32, 4, 16, 64, 16)))
 
 
-DEFAULT_BUDGET = MemoryBudget.of(2 * 10**9)
+def default_budget(device: torch.device) -> MemoryBudget:
+    """2 GB, or a quarter of a GPU's memory if that is more.
+
+    The GPU's total memory counts, and not what is free, so that every run makes the same choices.
+    """
+    if device.type != "cuda":
+        return MemoryBudget.of(_DEFAULT_BYTES)
+    total = torch.cuda.get_device_properties(device).total_memory
+    return MemoryBudget.of(max(_DEFAULT_BYTES, total // 4))
 
 
 def trainable_bytes(model: nn.Module) -> int:

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from hcnb._posterior import targets
 from hcnb._posterior.batch import Batch, outputs, positional_parameters
-from hcnb._posterior.memory import DEFAULT_BUDGET, MIN_BATCH, MemoryBudget, bytes_per_point
+from hcnb._posterior.memory import MIN_BATCH, MemoryBudget, bytes_per_point, default_budget
 from hcnb._posterior.model_checks import (
     accepted_cast,
     check_points_are_independent,
     hidden_from_the_loss,
 )
 from hcnb._posterior.reading import Data, Segment, read_data
-from hcnb._posterior.replica import Replica
+from hcnb._posterior.replica import Replica, placement
 from hcnb._posterior.targets import ZERO_ONE, Loss
 
 Forward = Callable[[Batch], Tensor]
@@ -156,7 +156,7 @@ def not_a_number(where: str) -> ValueError:
 def read_points(
     model: nn.Module,
     data: Data,
-    budget: MemoryBudget = DEFAULT_BUDGET,
+    budget: MemoryBudget | None = None,
     max_points: float = math.inf,
     loss: Loss | None = ZERO_ONE,
     perturbed: Mapping[str, Tensor] | None = None,
@@ -165,6 +165,7 @@ def read_points(
 
     `perturbed` holds the user's own weights whose copies will get noise. The loss may read none.
     """
+    budget = budget or default_budget(placement(model)[0])
     segments = read_data(data, budget.data, max_points, len(positional_parameters(model)))
     largest = max((segment.inputs for segment in segments), key=lambda batch: batch.point_entries)
     two, replica = largest.take([0, len(largest) // 2]), Replica(model)

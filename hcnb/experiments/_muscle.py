@@ -78,6 +78,14 @@ def initial_convnet(name: str, channels: int, classes: int, seed: int) -> nn.Seq
         return nn.Sequential(_ChannelsFirst(), *NETWORKS[name](channels, classes))
 
 
+def _send(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device. An ordinary copy would wait until a GPU had nothing to do."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def weak_view(images: Tensor, shift: int, flip: bool, rng: np.random.Generator) -> Tensor:
     """Move each image by up to `shift` pixels, reflecting at the edges, and perhaps mirror it."""
     count, height, width, channels = images.shape
@@ -89,8 +97,8 @@ def weak_view(images: Tensor, shift: int, flip: bool, rng: np.random.Generator) 
     rows, columns = shifted(height), shifted(width)
     columns = np.where(flip & (rng.random((count, 1)) < 0.5), columns[:, ::-1], columns)
     first_row = height * np.arange(count)[:, None]
-    pixels = torch.from_numpy(width * (first_row + rows)[:, :, None] + columns[:, None, :])
-    chosen = images.reshape(-1, channels).index_select(0, pixels.flatten().to(images.device))
+    pixels = width * (first_row + rows)[:, :, None] + columns[:, None, :]
+    chosen = images.reshape(-1, channels).index_select(0, _send(pixels.ravel(), images.device))
     return chosen.view(images.shape)
 
 
@@ -105,7 +113,9 @@ def distorted(images: Tensor, cutout: int, rng: np.random.Generator) -> Tensor:
     kept = ~(covered(height)[:, :, None, None] & covered(width)[:, None, :, None])
     scale = kept * (1 + rng.uniform(-_CONTRAST, _CONTRAST, (count, 1, 1, 1)))
     offset = kept * rng.uniform(-_BRIGHTNESS, _BRIGHTNESS, (count, 1, 1, 1))
-    return torch.from_numpy(offset).to(images).addcmul(images, torch.from_numpy(scale).to(images))
+    offsets = _send(offset, images.device).to(images.dtype)
+    scales = _send(scale, images.device).to(images.dtype)
+    return offsets.addcmul(images, scales)
 
 
 def label_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -183,14 +193,18 @@ def train(
 ) -> np.ndarray:
     """Train in place, and return each step's TERMS. A resumed run ends with the same weights."""
     device, _ = placement(student)
-    labelled, unlabelled = (labelled[0].to(device), labelled[1].to(device)), unlabelled.to(device)
+    labelled = labelled[0].to(device), labelled[1].to(device)
+    unlabelled = unlabelled.to(device)
     steps = recipe.epochs * max(1, len(unlabelled) // recipe.unlabelled_batch)
     teacher = copy.deepcopy(student).eval()
     weights = [*student.train().parameters()]
-    momenta, history = [torch.zeros_like(w) for w in weights], torch.zeros(steps, len(TERMS))
+    momenta = [torch.zeros_like(weight) for weight in weights]
+    history = torch.zeros(steps, len(TERMS), device=device)
     tensors = [*student.state_dict().values(), *teacher.state_dict().values(), *momenta, history]
-    state, done = {str(place): tensor for place, tensor in enumerate(tensors)}, 0
-    if saved := snapshot.load():
+    state = {str(place): tensor for place, tensor in enumerate(tensors)}
+    done = 0
+    saved = snapshot.load()
+    if saved:
         done = int(saved["steps"])
         for name, tensor in state.items():
             tensor.copy_(torch.from_numpy(saved[name]))
@@ -199,17 +213,33 @@ def train(
         for step in progress("Training", range(done, steps), initial=done, total=steps):
             terms = _terms(student, teacher, labelled, unlabelled, recipe, seed, step)
             loss = total_loss(terms, recipe, step / steps)
-            if not loss.isfinite():
-                raise ValueError(f"training diverged at step {step}: lower the terms' weights")
             lr_scale = min((step + 1) / steps / _WARM_UP, (1 - step / steps) / (1 - _WARM_UP), 1)
             for parts in zip(weights, torch.autograd.grad(loss, weights), momenta, strict=True):
                 descend(*parts, recipe, lr_scale)
             _update_teacher(teacher, student, min(recipe.teacher_decay, 1 - 1 / (step + 1)))
             history[step] = terms.detach()
             if snapshot.is_due() or step + 1 == steps:
-                snapshot.save({n: t.cpu().numpy() for n, t in state.items()} | {"steps": step + 1})
+                _check_finite(history)  # not at each step, which would stall a GPU
+                arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
+                snapshot.save(arrays | {"steps": step + 1})
     student.eval()
-    return history.numpy()
+    return history.cpu().numpy()
+
+
+def _check_finite(history: Tensor) -> None:
+    failed_steps = (~history.isfinite()).any(dim=1).nonzero()
+    if len(failed_steps):
+        first = int(failed_steps[0])
+        raise ValueError(f"training diverged at step {first}: lower the terms' weights")
+
+
+def _logits(network: nn.Module, images: Tensor, recipe: Recipe) -> Tensor:
+    """The large network trains in bfloat16 on a GPU that has it. Its weights stay in float32."""
+    is_large = recipe.network == "13-layer"
+    if is_large and images.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        with torch.autocast("cuda", torch.bfloat16):
+            return network(images).float()
+    return network(images)
 
 
 def _terms(
@@ -222,22 +252,27 @@ def _terms(
     step: int,
 ) -> Tensor:
     """The TERMS on one step's batch, which depends on the seed and the step alone."""
+    device = unlabelled.device
     rng = generator(seed, Stream.VIEWS, step)
-    _seed_dropout(unlabelled.device, int(rng.integers(2**63)))
-    chosen = _batch(len(labelled[0]), recipe.labelled_batch, seed, Stream.BATCHES, step)
+    _seed_dropout(device, int(rng.integers(2**63)))
+    rows = _batch(len(labelled[0]), recipe.labelled_batch, seed, Stream.BATCHES, step)
+    chosen = _send(rows, device)
     views = weak_view(labelled[0][chosen], recipe.shift, recipe.flip, rng)
     labels = labelled[1][chosen]
     if recipe.is_supervised:
-        alone = label_loss(student(views), labels, recipe.smoothing)
+        alone = label_loss(_logits(student, views, recipe), labels, recipe.smoothing)
         return nn.functional.pad(alone[None], (0, len(TERMS) - 1))
 
-    chosen = _batch(len(unlabelled), recipe.unlabelled_batch, seed, Stream.UNLABELLED_BATCHES, step)
-    first, second = (weak_view(unlabelled[chosen], recipe.shift, recipe.flip, rng) for _ in "12")
+    rows = _batch(len(unlabelled), recipe.unlabelled_batch, seed, Stream.UNLABELLED_BATCHES, step)
+    images = unlabelled[_send(rows, device)]
+    first = weak_view(images, recipe.shift, recipe.flip, rng)
+    second = weak_view(images, recipe.shift, recipe.flip, rng)
     if recipe.cutout:
         first = distorted(first, recipe.cutout, rng)
     with torch.no_grad():
-        targets = teacher(second).softmax(dim=1)
-    known, logits = student(torch.cat([views, first])).split([len(views), len(first)])
+        targets = _logits(teacher, second, recipe).softmax(dim=1)
+    both = _logits(student, torch.cat([views, first]), recipe)
+    known, logits = both.split([len(views), len(first)])
     terms = [
         label_loss(known, labels, recipe.smoothing),
         pseudo_label_loss(logits, targets, recipe.threshold),
@@ -247,11 +282,11 @@ def _terms(
     return torch.stack(terms)
 
 
-def _batch(count: int, size: int, seed: int, stream: Stream, step: int) -> Tensor:
+def _batch(count: int, size: int, seed: int, stream: Stream, step: int) -> np.ndarray:
     """Each pass takes whole batches from a fresh shuffle."""
     shuffle, place = divmod(step, max(1, count // size))
     order = generator(seed, stream, shuffle).permutation(count)
-    return torch.from_numpy(order[place * size : (place + 1) * size])
+    return order[place * size : (place + 1) * size]
 
 
 def _seed_dropout(device: torch.device, seed: int) -> None:

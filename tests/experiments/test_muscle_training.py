@@ -12,6 +12,7 @@ from hcnb.experiments._muscle import initial_convnet
 from hcnb.experiments._settings import PROFILES
 
 TINY = {"epochs": 2, "labelled_batch": 4, "unlabelled_batch": 4, "cutout": 4, "threshold": 0.0}
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def trained(recipe, snapshot=None, size=16, device="cpu"):
@@ -28,10 +29,11 @@ def same_weights(first, second):
     return all(torch.equal(*pair) for pair in pairs)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 @pytest.mark.parametrize("profile", PROFILES)
-def test_interrupted_training_resumes_to_the_same_weights(profile, monkeypatch, tmp_path):
+def test_interrupted_training_resumes_to_the_same_weights(profile, device, monkeypatch, tmp_path):
     recipe, real, steps = replace(PROFILES[profile], **TINY), _muscle._terms, []
-    expected, expected_history = trained(recipe)
+    expected, expected_history = trained(recipe, device=device)
 
     def count_and_interrupt(*arguments):
         steps.append(arguments[-1])
@@ -43,8 +45,8 @@ def test_interrupted_training_resumes_to_the_same_weights(profile, monkeypatch, 
     monkeypatch.setattr(_muscle, "_terms", count_and_interrupt)
     snapshot = _files.Snapshot(tmp_path / "network.npz")
     with pytest.raises(KeyboardInterrupt):
-        trained(recipe, snapshot)
-    resumed, history = trained(recipe, snapshot)
+        trained(recipe, snapshot, device=device)
+    resumed, history = trained(recipe, snapshot, device=device)
     assert steps == [0, 1, 2, 3, 4, 4, 5] and not resumed.training
     assert same_weights(resumed, expected) and np.array_equal(history, expected_history)
 
@@ -113,7 +115,16 @@ def test_the_large_network_has_the_usual_channels():
     assert model(torch.zeros(2, 32, 32, 3)).shape == (2, 100)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_a_gpu
 def test_a_gpu_trains_like_the_cpu():
     recipe = replace(PROFILES["cpu"], **TINY)
     assert trained(recipe, device="cuda")[1][:2] == pytest.approx(trained(recipe)[1][:2], abs=1e-2)
+
+
+@needs_a_gpu
+def test_the_large_network_in_bfloat16_gives_nearly_the_logits_of_float32():
+    model = initial_convnet("13-layer", 3, 100, seed=0).cuda().eval()
+    images = torch.randn(8, 32, 32, 3, device="cuda")
+    found = _muscle._logits(model, images, PROFILES["gpu"])
+    assert found.dtype == torch.float32
+    torch.testing.assert_close(found, model(images), rtol=0, atol=5e-3)

@@ -265,7 +265,7 @@ def test_a_matrix_beyond_the_budget_is_refused_before_the_first_draw(monkeypatch
 
 
 def test_batches_shrink_to_the_budget_for_wide_layers_and_many_classes():
-    budget = replace(memory.DEFAULT_BUDGET, batches=10**7)
+    budget = replace(memory.default_budget(torch.device("cpu")), batches=10**7)
     wide = nn.Sequential(nn.Linear(4, 10**5), nn.ReLU(), nn.Linear(10**5, 2))
     for model in wide, nn.Linear(4, 10**5):
         assert 1 <= read_points(model, points(8), budget).batch_size <= 10**7 // (8 * 10**5)

@@ -8,7 +8,7 @@ from torch import nn
 import hcnb
 from hcnb import _files
 from hcnb._posterior import linearised, losses
-from hcnb._posterior.memory import DEFAULT_BUDGET
+from hcnb._posterior.memory import default_budget
 from hcnb._posterior.noise import Stream
 from hcnb._posterior.points import Points, read_points
 from hcnb._posterior.sampler import PosteriorSampler
@@ -46,7 +46,8 @@ def problem(build=convolutional, classes=5, sigma=1e-3, count=1000):
 
 
 def screened(posterior, data, draws=60, seed=0, **budget):
-    sample = read_points(posterior._model, data, replace(DEFAULT_BUDGET, **budget))
+    budget = replace(default_budget(torch.device("cpu")), **budget)
+    sample = read_points(posterior._model, data, budget)
     with PosteriorSampler(posterior, sample, seed) as sampler:
         state = losses.screen(sampler, "screened")
         return losses.complete(sampler, state, draws, _files.Snapshot()), state
