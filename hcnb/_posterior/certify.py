@@ -23,16 +23,17 @@ from hcnb._checks import (
     whole_number,
 )
 from hcnb._files import Snapshot
-from hcnb._posterior import losses, memory
-from hcnb._posterior.leaks import check_labels_are_not_inputs
-from hcnb._posterior.model_checks import check_module
-from hcnb._posterior.points import Points, read_points
+from hcnb._posterior import losses
+from hcnb._posterior._models import memory
+from hcnb._posterior._models.checks import check_module
+from hcnb._posterior._models.leaks import check_labels_are_not_inputs
+from hcnb._posterior._models.points import Points, read_points
+from hcnb._posterior._models.reading import Data, check_size
+from hcnb._posterior._models.replica import Replica, device_of, precision_of, trainable
+from hcnb._posterior._models.runtime import digest, environment, isolated
+from hcnb._posterior._models.targets import Loss, LossFunction
 from hcnb._posterior.posterior import posterior_on, precision_for
-from hcnb._posterior.reading import Data, check_size
-from hcnb._posterior.replica import Replica, placement, trainable
-from hcnb._posterior.runtime import digest, environment, isolated
 from hcnb._posterior.sampler import PosteriorSampler
-from hcnb._posterior.targets import Loss, LossFunction
 from hcnb._posterior.timing import announce_time
 
 _MIN_FREE_BYTES = 5 * 10**7
@@ -134,7 +135,7 @@ def certify(
     facts["warnings"] = list(dict.fromkeys(given))
     misses = float(matrix.misses.sum()) if checked.is_custom else int(matrix.misses.sum())
     facts["audit"] = {"size": matrix.audit_size, "misses": misses}
-    facts["environment"] = environment(placement(model)[0])
+    facts["environment"] = environment(device_of(model))
     bounds = risk_bounds(matrix, len(train_points), delta=settings["delta"])
     low, high = checked.range
     if method == "exact":
@@ -155,7 +156,9 @@ def _checked_matrix(
     fixed: int,
 ) -> tuple[AnyLossMatrix, float, dict[str, Any], tuple[str, ...]]:
     """The loss matrix, the model's own mean loss, its description, and the posterior's warnings."""
-    sigma, draws, points = settings["sigma"], settings["draws"], len(full)
+    sigma = settings["sigma"]
+    draws = settings["draws"]
+    points = len(full)
     activations = memory.MIN_BATCH * max(train.point_bytes, full.point_bytes)
     _require(memory_gb, fixed + activations, "the weights and this model's activations")
     _require(memory_gb, fixed + working_bytes(points, 0, draws), f"{points:,} points")
@@ -163,7 +166,7 @@ def _checked_matrix(
     if method == "exact":
         centre = full.losses(Replica(model))
         matrix = FloatLossMatrix(centre[:, None], full.loss.range, 0, np.zeros(draws))
-        described = _describe(model, full, placement(model)[1], [], "none")
+        described = _describe(model, full, precision_of(model), [], "none")
         return matrix, float(centre.mean()), described, ()
     if method == "plain":
         floats = _FLOAT_ENTRY_BYTES * points * draws if full.loss.is_custom else 0
@@ -173,7 +176,7 @@ def _checked_matrix(
 
     posterior = posterior_on(model, train, sigma)
     dtype = precision_for(model, posterior.std)
-    if dtype != placement(model)[1]:
+    if dtype != precision_of(model):
         fixed *= 2
         _require(memory_gb, fixed + 2 * activations, "this model in float64, which sigma needs")
     with PosteriorSampler(posterior, full, settings["seed"]) as sampler:
@@ -182,7 +185,8 @@ def _checked_matrix(
             matrix = losses.sampled_matrix(sampler, draws)
             centre = matrix._values
         elif full.loss.is_custom:
-            centre, matrix = full.losses(sampler.centre), losses.plain_matrix(sampler, draws)
+            centre = full.losses(sampler.centre)
+            matrix = losses.plain_matrix(sampler, draws)
         else:
             state = losses.screen(sampler, method)
             centre = state["wrong"] if method == "screened" else full.losses(sampler.centre)
@@ -196,7 +200,7 @@ def _checked_matrix(
 
 def _require(memory_gb: float, needed: int, reason: str) -> None:
     if needed > memory_gb * 1e9:
-        enough = math.ceil(needed / 1e7) / 100
+        enough = math.ceil(needed / 1e7) / 100  # in GB, rounded up to two decimals
         raise refuse("memory_gb", memory_gb, f"at least {enough:g}, for {reason}")
 
 
@@ -205,6 +209,7 @@ def _describe(
 ) -> dict[str, Any]:
     sizes = {name: weight.numel() for name, weight in trainable(model).items()}
     frozen = {name: w.numel() for name, w in model.named_parameters() if name not in sizes}
+    is_half = any(w.dtype in (torch.float16, torch.bfloat16) for w in model.parameters())
     return {
         "class": type(model).__name__,
         "digest": digest((*model.parameters(), *model.buffers())),
@@ -213,8 +218,7 @@ def _describe(
         "frozen_weights": sum(frozen.values()),
         "frozen": list(frozen),
         "no_effect": no_effect,
-        "upcast": dtype != placement(model)[1]
-        or any(w.dtype in (torch.float16, torch.bfloat16) for w in model.parameters()),
+        "upcast": is_half or dtype != precision_of(model),
         "precision": str(dtype).removeprefix("torch."),
         "hessian": hessian,
     }

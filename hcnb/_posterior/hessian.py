@@ -4,25 +4,34 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from hcnb._posterior.batch import Batch, logits
-from hcnb._posterior.memory import trainable_bytes
-from hcnb._posterior.model_checks import check_module
+from hcnb._posterior._models.batch import Batch, logits
+from hcnb._posterior._models.checks import check_module
+from hcnb._posterior._models.memory import trainable_bytes
+from hcnb._posterior._models.observers import leaf_reads
+from hcnb._posterior._models.points import Points, not_a_number, read_points
+from hcnb._posterior._models.reading import Data
+from hcnb._posterior._models.replica import Replica, trainable
+from hcnb._posterior._models.runtime import isolated
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.points import Points, not_a_number, read_points
-from hcnb._posterior.reading import Data
-from hcnb._posterior.replica import Replica, trainable
-from hcnb._posterior.runtime import isolated
 from hcnb._progress import progress
 
 MAX_EXACT_CLASSES = 16
-_MAX_ROUGH_BATCH = 32  # where memory alone had made the batches smaller
+_MAX_ROUGH_BATCH = 32  # the most to which the rough curvature may enlarge a small batch
+
+
+class _DenseLayer(NamedTuple):
+    """A dense layer whose weights act once on each point, as one forward pass met it."""
+
+    names: dict[str, str]  # the full name of its "weight" and of its "bias"
+    squared_inputs: Tensor
+    probe: Tensor  # a zero that was added to its output, to catch the gradient there
 
 
 def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
@@ -62,10 +71,11 @@ def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
 def hessian_on(
     model: nn.Module, points: Points, rows: np.ndarray | None = None
 ) -> dict[str, Tensor]:
-    """The same, with the data already read."""
+    """`diagonal_hessian` on points that are already read."""
     replica = Replica(model)
     totals = {name: torch.zeros_like(w) for name, w in trainable(replica.model()).items()}
-    rng, count = generator(0, Stream.HESSIAN), len(points if rows is None else rows)
+    rng = generator(0, Stream.HESSIAN)
+    count = len(points if rows is None else rows)
     with progress("Hessian", total=count, unit="point") as bar:
         for inputs, _ in points.batches(replica, rows):
             _add_batch(replica, inputs, totals, rng, points)
@@ -77,18 +87,23 @@ def hessian_on(
 def rough_curvature(
     model: nn.Module, points: Points, limit: float, rows: np.ndarray | None = None
 ) -> dict[str, float] | None:
-    """For each parameter, a generous estimate of its diagonal's largest entry; None past `limit`.
+    """For each parameter, a generous estimate of the largest entry of its Hessian's diagonal.
+
+    The result is None as soon as any estimate reaches `limit`.
 
     It takes one ordinary backward pass: with an independent random direction for each point, a
     batch's squared gradient has the sum of the points' diagonals as its mean.
     """
-    replica, rng = Replica(model), generator(0, Stream.HESSIAN)
-    peaks, count = dict.fromkeys(trainable(model), 0.0), len(points if rows is None else rows)
+    replica = Replica(model)
+    rng = generator(0, Stream.HESSIAN)
+    peaks = dict.fromkeys(trainable(model), 0.0)
+    count = len(points if rows is None else rows)
     spare = min(_MAX_ROUGH_BATCH, trainable_bytes(model) // points.point_bytes)
     with progress("Curvature", total=count, unit="point") as bar:
         for inputs, _ in points.batches(replica, rows, max(points.batch_size, spare)):
             twin = replica.model()
-            outputs, weights = logits(twin, inputs), trainable(twin)
+            outputs = logits(twin, inputs)
+            weights = trainable(twin)
             if not outputs.requires_grad:
                 continue
             factor = _random_factor(outputs.detach(), points.likelihood, rng)
@@ -112,20 +127,23 @@ def _add_batch(
     rng: np.random.Generator,
     points: Points,
 ) -> None:
+    """Add each point's squared gradients to `totals`."""
     budget = points.budget.gradient_batch
     outputs, layers = _traced_forward(replica.model(), inputs)
-    shortcut = {name for names, _, _ in layers for name in names.values()}
+    shortcut = {name for layer in layers for name in layer.names.values()}
     others = [name for name in totals if name not in shortcut]
-    probes = [probe for _, _, probe in layers]
+    probes = [layer.probe for layer in layers]
     for factor in _curvature_factors(outputs.detach(), points.likelihood, rng):
         # A dense layer's gradient on one point is an outer product, and so is its square.
         gradients = (
             torch.autograd.grad(outputs, probes, factor, retain_graph=True) if probes else ()
         )
-        for (names, squared_inputs, _), gradient in zip(layers, gradients, strict=True):
-            for kind, name in names.items():
-                squared = gradient.square()
-                totals[name] += squared.T @ squared_inputs if kind == "weight" else squared.sum(0)
+        for layer, gradient in zip(layers, gradients, strict=True):
+            squared = gradient.square()
+            if "weight" in layer.names:
+                totals[layer.names["weight"]] += squared.T @ layer.squared_inputs
+            if "bias" in layer.names:
+                totals[layer.names["bias"]] += squared.sum(dim=0)
         stacks = per_point_gradients(replica, others, inputs, factor, budget) if others else ()
         for stack in stacks:
             for name, gradient in stack.items():
@@ -156,7 +174,7 @@ def _curvature_factors(
 
 
 def _root_curvature(outputs: Tensor, likelihood: str) -> Tensor:
-    """Where each output has a loss of its own."""
+    """The square root of each output's curvature, where each output has a loss of its own."""
     if likelihood == "Gaussian":
         return torch.ones_like(outputs)
     return (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
@@ -172,13 +190,8 @@ def _random_factor(outputs: Tensor, likelihood: str, rng: np.random.Generator) -
     return scaled - p * scaled.sum(dim=1, keepdim=True)
 
 
-def _traced_forward(
-    model: nn.Module, inputs: Batch
-) -> tuple[Tensor, list[tuple[dict[str, str], Tensor, Tensor]]]:
-    """The logits, and the dense layers whose weights act once on each point.
-
-    For each layer: its parameters' names, its squared inputs, and a zero added to its output.
-    """
+def _traced_forward(model: nn.Module, inputs: Batch) -> tuple[Tensor, list[_DenseLayer]]:
+    """The logits, and the dense layers whose weights act once on each point."""
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
 
     def record(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -194,36 +207,24 @@ def _traced_forward(
                 hooks.enter_context(layer.register_forward_hook(record, prepend=True))
         outputs = logits(model, inputs.clone())
 
-    uses = _count_uses(outputs)
+    uses = Counter(map(id, leaf_reads(outputs)))
     name_of = {id(w): name for name, w in trainable(model).items() if uses[id(w)] == 1}
     layers = []
     for layer, squared_inputs, probe in calls:
         weights = {kind: id(getattr(layer, kind)) for kind in ("weight", "bias")}
         names = {kind: name_of[key] for kind, key in weights.items() if key in name_of}
         if names and uses[id(probe)]:
-            layers.append((names, squared_inputs, probe))
+            layers.append(_DenseLayer(names, squared_inputs, probe))
     return outputs, layers
-
-
-def _count_uses(outputs: Tensor) -> Counter[int]:
-    """How many operations read each leaf tensor, by its id."""
-    uses: Counter[int] = Counter()
-    pending: list[Any] = [outputs.grad_fn] if outputs.grad_fn else []
-    seen = set(pending)
-    while pending:
-        for node, _ in pending.pop().next_functions:
-            if hasattr(node, "variable"):
-                uses[id(node.variable)] += 1
-            elif node is not None and node not in seen:
-                seen.add(node)
-                pending.append(node)
-    return uses
 
 
 def per_point_gradients(
     replica: Replica, names: Sequence[str], inputs: Batch, directions: Tensor, budget: int
 ) -> Iterator[dict[str, Tensor]]:
-    """Gradients of `directions[n] . logits[n]` in the named weights, in `budget` bytes."""
+    """For each point n, the gradient of `directions[n] . logits[n]` in the named weights.
+
+    They come in chunks of at most `budget` bytes.
+    """
 
     @torch.no_grad()
     def together(points: Batch, directions: Tensor) -> dict[str, Tensor]:

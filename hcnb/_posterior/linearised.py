@@ -8,27 +8,26 @@ network still decides the pairs within a threshold of zero, and the spot check c
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
-from torch.utils.flop_counter import flop_registry
 
 from hcnb._files import Arrays
-from hcnb._posterior.batch import Batch, logits
+from hcnb._posterior._models.batch import Batch, logits
+from hcnb._posterior._models.observers import Costs
+from hcnb._posterior._models.replica import trainable
 from hcnb._posterior.hessian import per_point_gradients
-from hcnb._posterior.memory import Observer
 from hcnb._posterior.noise import Stream
-from hcnb._posterior.replica import trainable
 from hcnb._posterior.sampler import PosteriorSampler
 from hcnb._posterior.screen import ROUNDING
 from hcnb._progress import progress
 
 _PILOTS = range(2**30, 2**30 + 32)  # apart from the screen's
 _RIVAL_SPREADS = 12.0  # twice the band: a rival's gap may move more than the margin does
-_SAFETY, _POOLED_QUANTILE = 3.0, 0.9
+_SAFETY = 3.0  # a threshold is this many times the largest error of the pilots' predictions
+_POOLED_QUANTILE = 0.9  # of those errors over the band; no point is given a smaller one
 _NOISE_OPERATIONS = 70  # what drawing one normal costs, in operations of a matrix product
 _GRADIENT_PASSES = 4  # what one gradient costs, in forward passes
 _MAX_BLOCK_DRAWS = 4096  # an interruption loses one block's predictions
@@ -36,7 +35,7 @@ USEFUL_SHARE = 0.5  # of the cost of running the whole band
 
 
 def plan_linearisation(sampler: PosteriorSampler, band: np.ndarray, margins: np.ndarray) -> Arrays:
-    """The class_pairs and each band point's threshold; nothing where linearising would not pay.
+    """The class pairs to follow, and each band point's threshold. Empty if this would not pay.
 
     The choice counts operations rather than timing them, so that it is the same on every run.
     """
@@ -72,13 +71,17 @@ def predicted_margins(
     stream: Stream,
     draws: range,
 ) -> np.ndarray:
-    """Shape (draws, band). `class_pairs` has rows (place in the band, rival class)."""
-    device, dtype = sampler.centre.device, sampler.centre.dtype
-    budget, columns = sampler.points.budget, sampler.weight_count
+    """The predicted margins, with a row for each draw and a column for each point of the band.
+
+    Each row of `class_pairs` is a place in the band and a rival class.
+    """
+    device = sampler.centre.device
+    dtype = sampler.centre.dtype
+    budget = sampler.points.budget
+    columns = sampler.weight_count
     chunks = math.ceil(len(class_pairs) / _rows_within(sampler, budget.gradients))
-    gradients = torch.empty(
-        math.ceil(len(class_pairs) / chunks), columns, dtype=dtype, device=device
-    )
+    chunk_size = math.ceil(len(class_pairs) / chunks)
+    gradients = torch.empty(chunk_size, columns, dtype=dtype, device=device)
     rows = min(len(draws), _rows_within(sampler, budget.noise))
     noise = torch.empty(rows, columns, dtype=dtype, device="cpu")
     predicted = torch.full((len(draws), len(band)), torch.inf, dtype=dtype, device="cpu")
@@ -90,7 +93,8 @@ def predicted_margins(
                 sampler.write_noise(stream, block, noise.numpy())
                 moved = gaps + noise[: len(block)].to(device) @ gradients[: len(chunk)].T
                 places = torch.from_numpy(chunk[:, 0]).expand_as(moved)
-                predicted[start:][: len(block)].scatter_reduce_(1, places, moved.cpu(), "amin")
+                margins = predicted[start : start + len(block)]
+                margins.scatter_reduce_(1, places, moved.cpu(), "amin")  # each point's least gap
                 bar.update(len(block))
     return predicted.numpy()
 
@@ -106,36 +110,28 @@ def _rows_within(sampler: PosteriorSampler, budget: int) -> int:
     return max(1, budget // (sampler.weight_count * sampler.centre.dtype.itemsize))
 
 
-class _Operations(Observer):
-    total = 0
-
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if count := flop_registry.get(func.overloadpacket):
-            self.total += count(*args, **(kwargs or {}), out_val=result)
-        return result
-
-
 def cost_of_a_class_pair(sampler: PosteriorSampler) -> float:
-    """On one draw, in forward passes of one point. Each chunk of gradients redraws the noise."""
+    """The cost of predicting one gap on one draw, in forward passes of one point."""
     inputs, _ = next(sampler.points.batches(sampler.centre, np.arange(1)))
     # With gradients on, attention takes its ordinary path, whose operations can be counted.
     model = sampler.centre.model()
     try:
-        with torch.enable_grad(), _Operations() as operations:
+        with torch.enable_grad(), Costs(count_arithmetic=True) as costs:
             logits(model, inputs)
     except (AssertionError, RuntimeError):  # torch's formulas do not suit every shape
         return np.inf
     fits = 0 < sampler.weight_count * sampler.centre.dtype.itemsize <= sampler.points.budget.noise
-    if not (fits and operations.total):
+    if not (fits and costs.arithmetic):
         return np.inf
+    # Each chunk of gradients draws the noise again.
     per_weight = 2 + _NOISE_OPERATIONS / _rows_within(sampler, sampler.points.budget.gradients)
-    return per_weight * sampler.weight_count / operations.total
+    return per_weight * sampler.weight_count / costs.arithmetic
 
 
 def _class_pairs(sampler: PosteriorSampler, band: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """Each point's best rival, and any other whose gap is within the point's reach."""
-    found, start = [], 0
+    found = []
+    start = 0
     for _, outputs, labels in _centre_batches(sampler, band):
         if outputs.shape[1] == 1:
             followed = one_hot(1 - labels, 2).bool().cpu()
@@ -153,10 +149,13 @@ def _write_gradients(
     sampler: PosteriorSampler, points: np.ndarray, rivals: np.ndarray, out: Tensor
 ) -> Tensor:
     """Put each class pair's gradient in a row of `out`, and return the gaps."""
-    model, budget, row = sampler.centre, sampler.points.budget.gradient_batch, 0
-    gaps, names = out.new_empty(len(points)), list(trainable(model.template))
+    model = sampler.centre
+    budget = sampler.points.budget.gradient_batch
+    classes = sampler.points.classes
+    names = list(trainable(model.template))
+    gaps = out.new_empty(len(points))
+    row = 0
     for inputs, outputs, labels in _centre_batches(sampler, points):
-        classes = sampler.points.classes
         rival = torch.from_numpy(rivals[row : row + len(labels)]).to(labels.device)
         # A single logit is class 1's, against a fixed 0 for class 0.
         directions = (one_hot(labels, classes) - one_hot(rival, classes))[:, -outputs.shape[1] :]

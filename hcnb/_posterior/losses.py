@@ -11,19 +11,19 @@ from hcnb._bounds.certificate import no_effect_note
 from hcnb._bounds.matrix import AnyLossMatrix, FloatLossMatrix, LossMatrix
 from hcnb._checks import one_of, whole_number
 from hcnb._files import Arrays, Snapshot
-from hcnb._posterior.leaks import check_labels_are_not_inputs
+from hcnb._posterior._models.leaks import check_labels_are_not_inputs
+from hcnb._posterior._models.points import read_points
+from hcnb._posterior._models.reading import Data
+from hcnb._posterior._models.runtime import isolated
+from hcnb._posterior._models.targets import ZERO_ONE, Loss, LossFunction
 from hcnb._posterior.linearised import block_draws, plan_linearisation, predicted_margins
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.points import read_points
 from hcnb._posterior.posterior import Posterior
-from hcnb._posterior.reading import Data
-from hcnb._posterior.runtime import isolated
 from hcnb._posterior.sampler import Evaluate, PosteriorSampler
 from hcnb._posterior.screen import find_band
-from hcnb._posterior.targets import ZERO_ONE, Loss, LossFunction
 from hcnb._progress import progress
 
-SPOT_CHECK_SIZE = 16
+SPOT_CHECK_SIZE = 16  # points on each draw
 SAMPLED_POINTS = 4  # on each draw; more would barely tighten the bound
 
 
@@ -110,9 +110,11 @@ def plain_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
 def sampled_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
     """The centre's losses stand for every draw's, and the spot check measures the excess."""
     points = sampler.points
-    centre, (low, high) = sampler.centre_losses(), points.loss.range
+    low, high = points.loss.range
+    centre = sampler.centre_losses()
     checked = np.sort([spot_check_rows(sampler, draw, SAMPLED_POINTS) for draw in range(draws)])
-    can_rise, excess = centre[checked] < high, np.zeros(checked.shape)
+    can_rise = centre[checked] < high
+    excess = np.zeros(checked.shape)
     each = sampler.losses_by_draw(
         [rows[kept] for rows, kept in zip(checked, can_rise, strict=True)]
     )
@@ -123,7 +125,7 @@ def sampled_matrix(sampler: PosteriorSampler, draws: int) -> FloatLossMatrix:
 
 
 def spot_check_rows(sampler: PosteriorSampler, draw: int, count: int) -> np.ndarray:
-    """Uniform, and fresh for each draw, so that the draws' misses are independent."""
+    """Uniformly random points. Each draw has its own, so that the draws' misses are independent."""
     rng = generator(sampler.seed, Stream.SPOT_CHECK, draw)
     return rng.integers(len(sampler.points), size=count)
 
@@ -142,28 +144,35 @@ def resumable_loss_matrix(
 
 
 def warn_of_weights_without_effect(sampler: PosteriorSampler) -> list[str]:
-    if names := sampler.weights_without_effect():
+    names = sampler.weights_without_effect()
+    if names:
         warnings.warn(no_effect_note(names), stacklevel=4)
     return names
 
 
 def _matrix(state: Arrays, draws: int) -> LossMatrix:
-    columns, misses = state["columns"][:draws], state["misses"][:draws]
+    columns = state["columns"][:draws]
+    misses = state["misses"][:draws]
     return LossMatrix._from_columns(
         state["wrong"], state["band"], columns, int(state["audit_size"]), misses
     )
 
 
 def screen(sampler: PosteriorSampler, method: str) -> Arrays:
-    """All that is fixed before the first draw. `wrong` is the centre's loss, if screened."""
+    """The state of a loss matrix before its first draw.
+
+    `band` lists the points whose losses are computed on each draw. The others keep the centre's
+    loss, which is `wrong`. `columns` and `misses` get a row for each draw.
+    """
     points = len(sampler.points)
-    band, wrong, plan = np.arange(points), np.zeros(points, bool), {}
+    band = np.arange(points)
+    wrong = np.zeros(points, bool)
+    plan = {}
     if method == "screened":
         margins = sampler.points.margins(sampler.centre)
-        band, wrong = (
-            find_band(sampler, margins) if points > SPOT_CHECK_SIZE else band,
-            margins <= 0,
-        )
+        wrong = margins <= 0
+        if points > SPOT_CHECK_SIZE:
+            band = find_band(sampler, margins)
         if 0 < len(band) < points:
             plan = plan_linearisation(sampler, band, margins[band])
     return plan | {
@@ -178,6 +187,7 @@ def screen(sampler: PosteriorSampler, method: str) -> Arrays:
 def complete(
     sampler: PosteriorSampler, state: Arrays, draws: int, snapshot: Snapshot
 ) -> LossMatrix:
+    """Add the draws that `state` lacks, and save it from time to time."""
     done = len(state["misses"])
     columns = np.pad(state["columns"], ((0, draws - done), (0, 0)))
     misses = np.pad(state["misses"], (0, draws - done))
@@ -195,28 +205,35 @@ def _columns(
     sampler: PosteriorSampler, state: Arrays, draws: range
 ) -> Iterator[tuple[np.ndarray, int]]:
     """For each draw, the band's packed losses and the spot check's misses."""
-    band, check_size = state["band"], int(state["audit_size"])
-    # A point's place in the band, or just past it: first the always right, then the always wrong.
-    place = len(band) + state["wrong"].astype(np.int64)
+    band = state["band"]
+    check_size = int(state["audit_size"])
+    is_linearised = "thresholds" in state
+    # Each point's place in the band. The other points share two places after its end.
+    place = np.where(state["wrong"], len(band) + 1, len(band))
     place[band] = np.arange(len(band))
 
     def column(
         first: int, predicted: np.ndarray | None, draw: int, margins_of: Evaluate
     ) -> tuple[np.ndarray, int]:
-        losses, unsure = np.ones(len(band), bool), np.ones(len(band), bool)
-        if predicted is not None:
+        if predicted is None:
+            losses = np.ones(len(band), bool)
+            unsure = np.ones(len(band), bool)
+        else:
             guess = predicted[draw - first]
-            losses, unsure = guess <= 0, ~(np.abs(guess) > state["thresholds"])  # NaN is unsure
-        # Only here can the true loss exceed the stored one: the unsure are run, and 1 is the most.
+            losses = guess <= 0
+            unsure = ~(np.abs(guess) > state["thresholds"])  # written so that NaN is unsure
+        # A stored loss can be too low only where it is 0 and the network is not run.
         assumed_right = np.append(~(losses | unsure), [True, False])
         checked = spot_check_rows(sampler, draw, check_size)
         rows = np.concatenate([band[unsure], checked[assumed_right[place[checked]]]])
-        losses[unsure], missed = np.split(margins_of(rows) <= 0, [np.count_nonzero(unsure)])
+        found, missed = np.split(margins_of(rows) <= 0, [np.count_nonzero(unsure)])
+        losses[unsure] = found
         return np.packbits(losses), int(missed.sum())
 
-    size = block_draws(sampler, band) if "thresholds" in state else len(draws)
+    size = block_draws(sampler, band) if is_linearised else len(draws)
     for start in range(0, len(draws), size):
-        block, predicted = draws[start : start + size], None
-        if "thresholds" in state:
+        block = draws[start : start + size]
+        predicted = None
+        if is_linearised:
             predicted = predicted_margins(sampler, band, state["class_pairs"], Stream.DRAW, block)
         yield from sampler.map(Stream.DRAW, block, partial(column, block.start, predicted))

@@ -6,6 +6,7 @@ It calls no maths library; processors differ only by the rounding of fused multi
 """
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -49,6 +50,13 @@ def lane_states(seed: int, stream: Stream, index: int) -> np.ndarray:
     return generator(seed, stream, index).bit_generator.random_raw((3, LANES))
 
 
+def draw_writer(
+    mean: np.ndarray, std: np.ndarray, seed: int, stream: Stream, index: int
+) -> Callable[[np.ndarray], None]:
+    """A function that fills a vector with the weights of one draw, however often it is called."""
+    return lambda out: perturb(lane_states(seed, stream, index), mean, std, out)
+
+
 @_helper
 def _polynomial(coefficients: tuple[np.float32, ...], x: np.float32) -> np.float32:
     total = coefficients[0]
@@ -68,8 +76,10 @@ def _log(x: np.float32) -> np.float32:
 
 @_helper
 def _advance(a: np.ndarray, b: np.ndarray, c: np.ndarray, step: int, words: np.ndarray) -> None:
+    """One step of the SFC64 generator in each lane. Its state is (a, b, c) and the step count."""
     for lane in range(len(words)):
-        old_b, old_c = b[lane], c[lane]
+        old_b = b[lane]
+        old_c = c[lane]
         word = a[lane] + old_b + np.uint64(step)
         a[lane] = old_b ^ (old_b >> np.uint64(11))
         b[lane] = old_c + (old_c << np.uint64(3))
@@ -104,7 +114,8 @@ def perturb(states: np.ndarray, mean: np.ndarray, std: np.ndarray, out: np.ndarr
         _advance(states[0], states[1], states[2], step, words)
         _box_muller(integers, normals)
         part = slice(start, start + 2 * LANES)
-        centre, target = mean[part], out[part]
+        centre = mean[part]
+        target = out[part]
         scale = std[part] if len(std) == len(out) else std
         for i in range(len(target)):
             target[i] = centre[i] + scale[i] * normals[i]

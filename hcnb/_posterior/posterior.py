@@ -10,26 +10,26 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from hcnb._checks import brief, non_negative, one_line, whole_number
-from hcnb._posterior.hessian import MAX_EXACT_CLASSES, hessian_on, rough_curvature
-from hcnb._posterior.model_checks import check_module
-from hcnb._posterior.noise import LANES, Stream
-from hcnb._posterior.points import Points, read_points
-from hcnb._posterior.reading import Data
-from hcnb._posterior.replica import (
-    WIDENED,
+from hcnb._posterior._models.checks import check_module
+from hcnb._posterior._models.points import Points, read_points
+from hcnb._posterior._models.reading import Data
+from hcnb._posterior._models.replica import (
     Replica,
     copy_model,
-    placement,
+    device_of,
+    precision_of,
     train_mode_copy,
     trainable,
+    upcast_inputs,
 )
-from hcnb._posterior.runtime import isolated
+from hcnb._posterior._models.runtime import isolated
+from hcnb._posterior.hessian import MAX_EXACT_CLASSES, hessian_on, rough_curvature
+from hcnb._posterior.noise import LANES, Stream, draw_writer
 
 _STEPS_PER_STD = 32  # rounding to so fine a grid changes a variance by under 1 in 10,000
-_NEGLIGIBLE = 1e-5  # of 1 / sigma^2: a rough curvature below this needs no exact one
+_NEGLIGIBLE = 1e-5  # a rough curvature below this share of 1 / sigma^2 needs no exact one
 _MASK = -1e9  # a weight this low masks a class, whatever its noise
 
 
@@ -65,15 +65,17 @@ class Posterior:
         >>> torch.equal(posterior.draw(0).weight, posterior.draw(1).weight)
         False
         """
-        index, seed = whole_number("index", index, 0), whole_number("seed", seed, 0)
+        index = whole_number("index", index, minimum=0)
+        seed = whole_number("seed", seed, minimum=0)
         with isolated():
             dtype, mean, std = self._flat_moments()
             replica = Replica(self._model, dtype)
-            replica.draw(mean, std, seed, Stream.DRAW, index)
+            replica.set_weights(draw_writer(mean, std, seed, Stream.DRAW, index))
             model = replica.model()
-        if dtype != next(self._model.parameters(), torch.empty(0, dtype=dtype)).dtype:
+        first_weight = next(self._model.parameters(), None)
+        if first_weight is not None and first_weight.dtype != dtype:
             with suppress(RuntimeError):  # TorchScript takes no hooks
-                model.register_forward_pre_hook(partial(_upcast, dtype), with_kwargs=True)
+                model.register_forward_pre_hook(partial(upcast_inputs, dtype), with_kwargs=True)
         return model
 
     def _flat_moments(self) -> tuple[torch.dtype, np.ndarray, np.ndarray]:
@@ -81,17 +83,13 @@ class Posterior:
         dtype = precision_for(self._model, self.std)
         mean = flatten([*trainable(train_mode_copy(self._model, dtype)).values()], dtype)
         widths = [self.std[name] for name in trainable(self._model)]
-        extremes = {
-            float(end) for each in widths if each.numel() for end in (each.min(), each.max())
-        }
-        if len(extremes) == 1:
+        extremes = set()
+        for each in widths:
+            if each.numel():
+                extremes |= {float(each.min()), float(each.max())}
+        if len(extremes) == 1:  # every weight has the same width
             return dtype, mean, np.full(min(len(mean), 2 * LANES), extremes.pop(), mean.dtype)
         return dtype, mean, flatten(widths, dtype)
-
-
-def _upcast(dtype: torch.dtype, _model: nn.Module, *arguments: object) -> tuple:
-    """So that a draw which needs more precision still takes the model's own inputs."""
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype in WIDENED else x, arguments)
 
 
 def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterior:
@@ -130,10 +128,11 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
 def posterior_on(
     model: nn.Module, points: Points, sigma: float, rows: np.ndarray | None = None
 ) -> Posterior:
-    """The same, with the data already read, and with no copy of the model."""
+    """`fit_posterior` on points that are already read. The result shares the given model."""
+    if not sigma:
+        return isotropic(model, sigma, (), "negligible")
     try:
-        limit = _NEGLIGIBLE / sigma / sigma if sigma else 0
-        peaks = rough_curvature(model, points, limit, rows) if sigma else {}
+        peaks = rough_curvature(model, points, _NEGLIGIBLE / sigma / sigma, rows)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # any posterior gives a valid bound
@@ -153,9 +152,8 @@ def posterior_on(
 def isotropic(
     model: nn.Module, sigma: float, flat: tuple[str, ...] = (), hessian: str = ""
 ) -> Posterior:
-    """Its widths are views of one number, and take no memory."""
-    device, dtype = placement(model)
-    width = torch.tensor(sigma, dtype=dtype, device=device)
+    """The posterior that gives every weight the width sigma. Its widths take no memory."""
+    width = torch.tensor(sigma, dtype=precision_of(model), device=device_of(model))
     std = {name: width.expand(weight.shape) for name, weight in trainable(model).items()}
     return Posterior(model, std, sigma, flat, hessian)
 
@@ -169,7 +167,7 @@ def posterior_from_hessian(model: nn.Module, hessian: dict[str, Tensor], sigma: 
 
 def precision_for(model: nn.Module, std: Mapping[str, Tensor]) -> torch.dtype:
     """The model's own precision, or float64 where rounding would swallow some weight's noise."""
-    for dtype in dict.fromkeys((placement(model)[1], torch.float64)):
+    for dtype in precision_of(model), torch.float64:
         weights = trainable(model).items()
         coarse = [name for name, weight in weights if _is_too_coarse(weight, std[name], dtype)]
         if not coarse:

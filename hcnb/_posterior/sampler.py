@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from hcnb._checks import as_array
-from hcnb._posterior.batch import Batch, logits, outputs
-from hcnb._posterior.memory import model_bytes, trainable_bytes
-from hcnb._posterior.model_checks import check_points_are_independent
-from hcnb._posterior.noise import Stream, lane_states, perturb
-from hcnb._posterior.points import Points
+from hcnb._posterior._models.batch import Batch, logits, outputs
+from hcnb._posterior._models.checks import check_points_are_independent
+from hcnb._posterior._models.memory import model_bytes, trainable_bytes
+from hcnb._posterior._models.points import Points
+from hcnb._posterior._models.replica import Replica, precision_of
+from hcnb._posterior.noise import Stream, draw_writer
 from hcnb._posterior.posterior import Posterior, flatten
-from hcnb._posterior.replica import Replica, placement
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,6 +33,7 @@ Evaluate = Callable[[np.ndarray | None], np.ndarray]
 _CHECK_DRAWS = range(2**32, 2**32 + 3)  # in the pilots' stream, apart from all of them
 _CHECK_POINTS = 8
 _MAX_DRAWS_PER_BATCH = 32
+_MAX_PENDING = 256  # items that wait for a thread
 
 
 def _start_thread(threads: int, default_device: torch.device) -> None:
@@ -42,7 +43,7 @@ def _start_thread(threads: int, default_device: torch.device) -> None:
 
 
 def _logit_array(model: Callable[..., object], inputs: Batch) -> np.ndarray:
-    """Copied at once: a model may write each pass's logits into the same tensor."""
+    """A copy of the logits, since a model may write each pass's into the same tensor."""
     found = as_array("logits", logits(model, inputs))
     return found.astype(np.result_type(found, np.float32))
 
@@ -51,7 +52,9 @@ class PosteriorSampler:
     """A context manager that shares out torch's threads, and gives them back on leaving."""
 
     def __init__(self, posterior: Posterior, points: Points, seed: int) -> None:
-        self.points, self.seed, self._posterior = points, seed, posterior
+        self.points = points
+        self.seed = seed
+        self._posterior = posterior
         model = posterior._model
         dtype, self._mean, self._std = posterior._flat_moments()
         self.centre = Replica(model, dtype)
@@ -59,10 +62,12 @@ class PosteriorSampler:
 
         self._threads = torch.get_num_threads()
         # With no gradient, a batch keeps at most about half of what it allocates.
-        each = model_bytes(model) + points.batch_size * points.point_bytes // 2
-        # One width for all the weights frees the two copies that were set aside for the widths.
-        spare = 2 * trainable_bytes(model) * (len(self._std) < self.weight_count)
-        workers = max(1, min(self._threads, (points.budget.batches + spare) // max(1, each)))
+        worker_bytes = model_bytes(model) + points.batch_size * points.point_bytes // 2
+        available = points.budget.batches
+        if len(self._std) < self.weight_count:
+            # One width for all the weights frees the two copies that were set aside for widths.
+            available += 2 * trainable_bytes(model)
+        workers = max(1, min(self._threads, available // max(1, worker_bytes)))
         self._replicas = [Replica(model, dtype) for _ in range(workers)]
         start = self._threads // workers, torch.get_default_device()
         self._pool = ThreadPoolExecutor(workers, initializer=_start_thread, initargs=start)
@@ -80,11 +85,17 @@ class PosteriorSampler:
         self._pool.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads)
 
+    def _draw(self, replica: Replica, stream: Stream, index: int) -> None:
+        replica.set_weights(draw_writer(self._mean, self._std, self.seed, stream, index))
+
+    def _new_replica(self) -> Replica:
+        return Replica(self.centre.template, self.centre.dtype)
+
     def centre_losses(self) -> np.ndarray:
         """Each thread takes a share of the points, which is faster than sharing each product."""
 
         def share(rows: np.ndarray) -> np.ndarray:
-            return self.points.losses(Replica(self.centre.template, self.centre.dtype), rows)
+            return self.points.losses(self._new_replica(), rows)
 
         shares = np.array_split(np.arange(len(self.points)), len(self._replicas))
         return np.concatenate([*self._pool.map(share, shares)])
@@ -94,7 +105,7 @@ class PosteriorSampler:
         zero = np.zeros_like(out[0])
 
         def fill(index: int, row: np.ndarray) -> None:
-            perturb(lane_states(self.seed, stream, index), zero, self._std, row)
+            draw_writer(zero, self._std, self.seed, stream, index)(row)
 
         list(self._pool.map(fill, draws, out))
 
@@ -111,7 +122,7 @@ class PosteriorSampler:
         """
 
         def work(replica: Replica, index: int) -> Result:
-            replica.draw(self._mean, self._std, self.seed, stream, index)
+            self._draw(replica, stream, index)
             return task(index, partial(measure or self.points.margins, replica))
 
         return self._on_replicas(work, draws)
@@ -125,16 +136,21 @@ class PosteriorSampler:
 
         def work(replica: Replica, draws: range) -> list[np.ndarray]:
             sizes = [len(rows[draw]) for draw in draws]
-            draw_of_each_row, current = iter(np.repeat(draws, sizes).tolist()), None
+            draw_of_each_row = iter(np.repeat(draws, sizes).tolist())
+            current = None
 
             def forward(inputs: Batch) -> torch.Tensor:
                 nonlocal current
-                found, own = [], slice(0, 0)
-                for draw, run in groupby(islice(draw_of_each_row, len(inputs))):
-                    if draw != current:  # its points may span batches
-                        replica.draw(self._mean, self._std, self.seed, Stream.DRAW, current := draw)
-                    own = slice(own.stop, own.stop + len([*run]))
-                    found.append(outputs(replica, inputs.map(itemgetter(own))).clone())
+                found = []
+                start = 0
+                for draw, its_rows in groupby(islice(draw_of_each_row, len(inputs))):
+                    if draw != current:  # a draw's points may span two batches
+                        self._draw(replica, Stream.DRAW, draw)
+                        current = draw
+                    end = start + len(list(its_rows))
+                    its_inputs = inputs.map(itemgetter(slice(start, end)))
+                    found.append(outputs(replica, its_inputs).clone())
+                    start = end
                 shape = max(found, key=len).shape[1:]  # a lone point may have been squeezed
                 return torch.cat([each.reshape(len(each), *shape) for each in found])
 
@@ -149,7 +165,7 @@ class PosteriorSampler:
     def _on_replicas(
         self, work: Callable[[Replica, Item], Result], items: Sequence[Item]
     ) -> Iterator[Result]:
-        """Yield in order, and then verify the replicas."""
+        """Yield `work(replica, item)` for each item in order, and then verify the replicas."""
         self.centre.release()  # the memory budget holds one copy of the frozen weights
         idle: queue.SimpleQueue[Replica] = queue.SimpleQueue()
         for replica in self._replicas:
@@ -162,31 +178,41 @@ class PosteriorSampler:
             finally:
                 idle.put(replica)
 
-        for start in range(0, len(items), 256):  # bounds the number of pending futures
-            yield from self._pool.map(run, items[start : start + 256])
+        for start in range(0, len(items), _MAX_PENDING):
+            yield from self._pool.map(run, items[start : start + _MAX_PENDING])
         self._verify(self._trials())
 
     def weights_without_effect(self) -> list[str]:
-        """Those with no curvature whose noise, however large, moves no output."""
-        replica, std = Replica(self.centre.template, self.centre.dtype), self._posterior.std
+        """The names of the weights that have no curvature, and whose noise moves no output."""
+        replica = self._new_replica()
         self.centre.release()
 
         def response(shaken: Sequence[str], rows: np.ndarray | None) -> np.ndarray:
             # The rest keep their noise: a factor of a product acts only while the other is not 0.
-            widths = flatten([std[name] + (name in shaken) for name in std], replica.dtype)
+            widths = [
+                std + 1 if name in shaken else std for name, std in self._posterior.std.items()
+            ]
+            flat = flatten(widths, replica.dtype)
+            del widths
             replica.release()
-            replica.draw(self._mean, widths, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
+            replica.set_weights(
+                draw_writer(self._mean, flat, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
+            )
             return self.points.response(replica, rows)
 
         def without_effect(names: list[str], rows: np.ndarray | None, usual: np.ndarray) -> list:
             if np.array_equal(response(names, rows), usual):
                 return names
-            halves = (names[: len(names) // 2], names[len(names) // 2 :]) if len(names) > 1 else ()
-            return [name for half in halves for name in without_effect(half, rows, usual)]
+            if len(names) == 1:
+                return []
+            middle = len(names) // 2
+            in_first_half = without_effect(names[:middle], rows, usual)
+            return in_first_half + without_effect(names[middle:], rows, usual)
 
         names = list(self._posterior._without_curvature) if self._std.any() else []
-        for rows in self._probe_rows, None:
-            names = names and without_effect(names, rows, response([], rows))
+        for rows in self._probe_rows, None:  # a few points rule out most names cheaply
+            if names:
+                names = without_effect(names, rows, response([], rows))
         return names
 
     def _calibrate(self) -> None:
@@ -195,19 +221,20 @@ class PosteriorSampler:
         try:
             self._expected = self._pool.submit(self._trial, fresh, 0, 1).result()
         except RuntimeError as error:
-            if fresh.dtype == placement(fresh.template)[1]:
+            if fresh.dtype == precision_of(fresh.template):
                 raise
             raise ValueError(
                 f"sigma is below the rounding of some float32 weights, and the model does not run "
                 f"in float64 ({error}): raise sigma"
             ) from None
         # Noise can open a path that is shut at the centre, as behind a layer of zeros.
-        fresh.draw(self._mean, self._std, self.seed, Stream.PILOT, _CHECK_DRAWS[0])
+        self._draw(fresh, Stream.PILOT, _CHECK_DRAWS[0])
         check_points_are_independent(fresh, self._probe())
         fresh.release()
         if len(self._replicas) > 1 and not self._can_run_together():
             del self._replicas[1:]
-        for reuse, workers in (True, None), (False, None), (False, 1):
+        every = len(self._replicas)
+        for reuse, workers in (True, every), (False, every), (False, 1):  # the fastest first
             self._replicas = self._replicas[:workers]
             for replica in self._replicas:
                 replica.reuse = reuse
@@ -227,8 +254,9 @@ class PosteriorSampler:
         @torch.no_grad()
         def run(replica: Replica, index: int) -> np.ndarray:
             try:
-                replica.draw(self._mean, self._std, self.seed, Stream.PILOT, index)
-                model, probe = replica.model(), self._probe()
+                self._draw(replica, Stream.PILOT, index)
+                model = replica.model()
+                probe = self._probe()
                 with suppress(threading.BrokenBarrierError):
                     barrier.wait(timeout=60)
                 sys.setprofile(keep_step)
@@ -245,27 +273,33 @@ class PosteriorSampler:
         return self.points.probe(self.centre, _CHECK_POINTS)[0]
 
     def _trials(self) -> np.ndarray:
-        """All replicas at once, each on another draw, so that any state they share shows."""
+        """Try all the replicas at once, on different draws, so that any shared state shows."""
         firsts = range(len(self._replicas))
         return np.array([*self._pool.map(self._trial, self._replicas, firsts)])
 
     @torch.no_grad()
     def _trial(self, replica: Replica, first: int, passes: int = 2) -> np.ndarray:
-        """Logits by draw, pass, point and class. The replica's memory is then freed."""
+        """The probe's logits on the check draws, by draw, pass, point and class.
+
+        `first` rotates the order in which the draws are run. The replica's memory is then freed.
+        """
         found = {}
         for index in np.roll(_CHECK_DRAWS, first).tolist():
-            replica.draw(self._mean, self._std, self.seed, Stream.PILOT, index)
+            self._draw(replica, Stream.PILOT, index)
             found[index] = [_logit_array(replica, self._probe()) for _ in range(passes)]
         replica.release()
         return np.array([found[index] for index in _CHECK_DRAWS])
 
     def _verify(self, found: np.ndarray) -> None:
-        """Each logit against its own movement between draws, so that no sigma or mask hides any."""
+        """Refuse the model if the trials' logits are not those of fresh copies.
+
+        Each logit's tolerance follows how far it moves between draws. So neither a small sigma nor
+        a huge masked logit can hide a difference.
+        """
         finite = np.nan_to_num(self._expected, posinf=0, neginf=0)
-        # Only for kernels that sum in no fixed order, as some do on a GPU.
-        tolerance = 0.01 * np.ptp(finite, axis=0) + 4 * torch.finfo(self.centre.dtype).eps * (
-            1 + np.abs(finite)
-        )
+        # A tolerance is needed only for kernels that sum in no fixed order, as some do on a GPU.
+        rounding = 4 * torch.finfo(self.centre.dtype).eps * (1 + np.abs(finite))
+        tolerance = 0.01 * np.ptp(finite, axis=0) + rounding
         if not np.isclose(found, self._expected, 0, tolerance, equal_nan=True).all():
             raise ValueError(
                 "model gives other logits for a draw than a fresh copy of it with the same weights "

@@ -15,22 +15,30 @@ from hcnb._progress import progress
 # (pilots, half-width in spreads). Few pilots misjudge a spread, so early rounds keep more points.
 _ROUNDS = ((2, 40.0), (14, 12.0), (96, 6.0))
 BAND_SPREADS = _ROUNDS[-1][1]
-_POOLED_PILOTS, _POOLED_POINTS = 32, 128
-ROUNDING = 1e-4
+# No spread counts as less than half the median spread of the points nearest to the boundary.
+_POOLED_POINTS = 128
+_POOLED_PILOTS = 32
+_PILOTS_APART = 2**20  # between the first pilots of two rounds, so that none is used twice
+ROUNDING = 1e-4  # how far the order of a sum may move a margin
 _USEFUL_SHARE = 0.75  # a wider band saves too little to be worth an allowance
 
 
 def screening_passes(band_share: float) -> float:
     """About how many passes over all points it takes to find a band with this share of them."""
-    kept = [1.0] + [min(1.0, band_share * width / BAND_SPREADS) for _, width in _ROUNDS]
-    rounds = _ROUNDS[:1] if band_share > _USEFUL_SHARE else _ROUNDS
-    return 1 + sum(pilots * share for (pilots, _), share in zip(rounds, kept, strict=False))
+    passes = 1.0  # for the centre
+    share_kept = 1.0
+    for pilots, width in _ROUNDS:
+        passes += pilots * share_kept
+        if band_share > _USEFUL_SHARE:
+            break
+        share_kept = min(1.0, band_share * width / BAND_SPREADS)
+    return passes
 
 
 def spreads_of(
     sampler: PosteriorSampler, rows: np.ndarray, margins: np.ndarray, pilots: range
 ) -> np.ndarray:
-    """`margins` are the centre's on those rows."""
+    """The spread of each of these rows, whose margins at the centre are `margins`."""
 
     def squared_shift(_: int, margins_of: Evaluate) -> np.ndarray:
         with np.errstate(invalid="ignore"):  # an infinite margin never flips
@@ -42,12 +50,12 @@ def spreads_of(
 
 def find_band(sampler: PosteriorSampler, margins: np.ndarray) -> np.ndarray:
     """The sorted indices of the band; all of them where screening would not pay."""
-    pilots_used = count()
+    rounds_begun = count()
     distance = np.abs(margins)
     everything = band = np.arange(len(margins))
 
     def spreads(rows: np.ndarray, pilots: int) -> np.ndarray:
-        first = next(pilots_used) * 2**20
+        first = next(rounds_begun) * _PILOTS_APART
         return spreads_of(sampler, rows, margins[rows], range(first, first + pilots))
 
     nearest = np.argsort(distance, kind="stable")[:_POOLED_POINTS]

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import nn
 
+from hcnb._posterior._models.points import Points, spread_rows
+from hcnb._posterior._models.replica import Replica, trainable
 from hcnb._posterior.linearised import cost_of_a_class_pair
 from hcnb._posterior.losses import SAMPLED_POINTS, SPOT_CHECK_SIZE
-from hcnb._posterior.points import Points, spread_rows
 from hcnb._posterior.posterior import isotropic, posterior_on
-from hcnb._posterior.replica import Replica, trainable
 from hcnb._posterior.sampler import PosteriorSampler
 from hcnb._posterior.screen import BAND_SPREADS, screening_passes, spreads_of
 from hcnb._progress import announce, format_duration
 
-_TRIAL_SECONDS, _TRIAL_PILOTS = 0.05, range(2**31, 2**31 + 4)
+_TRIAL_SECONDS = 0.05
+_TRIAL_PILOTS = range(2**31, 2**31 + 4)
 _LONG_SECONDS = 120
 _SECONDS_PER_NORMAL = 1.5e-9
 
@@ -34,7 +35,8 @@ def announce_time(
     del run  # the memory budget holds one copy
     noise = _SECONDS_PER_NORMAL * sum(map(torch.numel, trainable(model).values()))
     draw = noise / torch.get_num_threads() + few
-    seconds = sampled = hessian * len(train) + forward * len(full) + draw * draws
+    sampled = hessian * len(train) + forward * len(full) + draw * draws
+    seconds = sampled  # every method does at least that work
     if method == "plain":
         seconds += forward * len(full) * draws
     elif method == "screened":
@@ -56,20 +58,22 @@ def _screened_points(
         cost = min(1.0, cost_of_a_class_pair(sampler) + 0.1)  # the network still runs on a tenth
     # So few rows may hold no point of the band, so wider bands are scaled down too.
     share = max(float(np.mean(abs(margins) < wider * reach)) / wider for wider in (1, 10, 100))
-    return (
-        len(full) * screening_passes(share) + (cost * share * len(full) + SPOT_CHECK_SIZE) * draws
-    )
+    each_draw = cost * share * len(full) + SPOT_CHECK_SIZE
+    return len(full) * screening_passes(share) + each_draw * draws
 
 
 def _seconds_per_point(
     work: Callable[[np.ndarray], object], points: int
 ) -> tuple[float, np.ndarray]:
     """Try more and more rows, spread over the data, until the time can be trusted."""
-    work(rows := np.arange(min(points, 2)))  # the first call loads and compiles
+    rows = np.arange(min(points, 2))
+    work(rows)  # the first call loads and compiles
     growth = 4
     while True:
-        rows, started = spread_rows(points, growth * len(rows)), time.perf_counter()
+        rows = spread_rows(points, growth * len(rows))
+        started = time.perf_counter()
         work(rows)
-        if (elapsed := time.perf_counter() - started) > _TRIAL_SECONDS or len(rows) == points:
+        elapsed = time.perf_counter() - started
+        if elapsed > _TRIAL_SECONDS or len(rows) == points:
             return elapsed / len(rows), rows
         growth = max(4, int(_TRIAL_SECONDS / max(elapsed, 1e-3)))

@@ -170,7 +170,7 @@ class _FirstWalk:
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return array_digest(value)
         if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-            from hcnb._posterior.runtime import digest
+            from hcnb._posterior._models.runtime import digest
 
             return digest([value]), value.requires_grad
         if isinstance(value, Parameters):

@@ -12,10 +12,10 @@ from hcnb._bounds.coreset import frank_wolfe
 from hcnb._files import array_digest
 from hcnb._labels.pool import label_pool
 from hcnb._labels.rounds import fixed_audit, margins_of
+from hcnb._posterior._models.runtime import isolated
 from hcnb._posterior.losses import loss_matrix
 from hcnb._posterior.noise import Stream, generator
 from hcnb._posterior.posterior import fit_posterior
-from hcnb._posterior.runtime import isolated
 from hcnb.experiments import _mlp, _pipeline
 from hcnb.experiments._data import Images
 from hcnb.experiments._parameters import RunParameters

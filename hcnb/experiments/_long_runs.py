@@ -17,12 +17,12 @@ from hcnb._bounds.coreset import frank_wolfe
 from hcnb._bounds.matrix import AnyLossMatrix
 from hcnb._files import Snapshot
 from hcnb._labels.plan import plan_audit
+from hcnb._posterior._models.points import Predictions
+from hcnb._posterior._models.reading import Data
+from hcnb._posterior._models.runtime import environment, isolated
 from hcnb._posterior.losses import loss_matrix, open_sampler, spot_check_rows
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.points import Predictions
 from hcnb._posterior.posterior import Posterior, fit_posterior, posterior_from_hessian
-from hcnb._posterior.reading import Data
-from hcnb._posterior.runtime import environment, isolated
 from hcnb._progress import progress
 from hcnb.experiments import _label_budgets, _mlp, _pipeline
 from hcnb.experiments._cache import stage

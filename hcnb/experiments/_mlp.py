@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from hcnb._files import Arrays, Snapshot
+from hcnb._posterior._models.replica import device_of, trainable
+from hcnb._posterior._models.runtime import isolated
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.replica import placement, trainable
-from hcnb._posterior.runtime import isolated
 from hcnb._progress import progress
 
 _PIXELS = 784
@@ -57,7 +57,7 @@ def train(
     batch_size: int = 100,
 ) -> nn.Module:
     """SGD on the cross-entropy, in place. A resumed run ends with the same weights."""
-    device, _ = placement(model)
+    device = device_of(model)
     inputs, labels = data[0].to(device), data[1].to(device, torch.float32)
     weights = trainable(model.train())
     momenta = {f"momentum of {name}": torch.zeros_like(w) for name, w in weights.items()}

@@ -17,9 +17,9 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
 
 from hcnb._files import Snapshot
+from hcnb._posterior._models.replica import device_of
+from hcnb._posterior._models.runtime import isolated
 from hcnb._posterior.noise import Stream, generator
-from hcnb._posterior.replica import placement
-from hcnb._posterior.runtime import isolated
 from hcnb._progress import progress
 from hcnb.experiments._settings import Recipe
 
@@ -192,7 +192,7 @@ def train(
     snapshot: Snapshot,
 ) -> np.ndarray:
     """Train in place, and return each step's TERMS. A resumed run ends with the same weights."""
-    device, _ = placement(student)
+    device = device_of(student)
     labelled = labelled[0].to(device), labelled[1].to(device)
     unlabelled = unlabelled.to(device)
     steps = recipe.epochs * max(1, len(unlabelled) // recipe.unlabelled_batch)

@@ -16,9 +16,9 @@ from torch.utils.hooks import RemovableHandle
 
 from hcnb._checks import as_array, check_same_order, refuse
 from hcnb._files import array_digest, read_arrays
-from hcnb._posterior import runtime
-from hcnb._posterior.model_checks import check_module
-from hcnb._posterior.replica import trainable
+from hcnb._posterior._models import runtime
+from hcnb._posterior._models.checks import check_module
+from hcnb._posterior._models.replica import trainable
 from hcnb.experiments._data import KEYS, Images, check_keys
 from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
 from hcnb.experiments._parameters import RunParameters

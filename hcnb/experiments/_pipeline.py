@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from hcnb import _posterior
 from hcnb._checks import as_array, refuse, whole_number
 from hcnb._files import Arrays, Snapshot
-from hcnb._posterior import noise, runtime
-from hcnb._posterior.batch import Batch, logits
+from hcnb._posterior import noise
+from hcnb._posterior._models import runtime
+from hcnb._posterior._models.batch import Batch, logits
+from hcnb._posterior._models.points import Predictions, read_points
+from hcnb._posterior._models.replica import Replica, device_of, trainable
 from hcnb._posterior.hessian import diagonal_hessian
 from hcnb._posterior.losses import resumable_loss_matrix
-from hcnb._posterior.points import Predictions, read_points
 from hcnb._posterior.posterior import posterior_from_hessian
-from hcnb._posterior.replica import Replica, placement, trainable
 from hcnb.experiments import _mlp, _muscle
 from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
@@ -216,7 +217,7 @@ def compute_record(data: Source, settings: Settings, params: RunParameters) -> t
         "share_narrowed": (curvature.sqrt() * settings.sigma > 1).double().mean(),
     }
     measured = {name: float(value) for name, value in network.items()}
-    where = runtime.environment(placement(trained.model)[0])
+    where = runtime.environment(device_of(trained.model))
     record = Record(settings, matrix, measured, where, None if settings.variant else pool)
     return record, snapshot.advanced
 
@@ -225,7 +226,7 @@ def _identity(trained: Trained) -> tuple[str, ...]:
     """The later stages are keyed on the network itself, however it was made."""
     tensors = *trained.model.state_dict().values(), *trained.train
     structure = repr(trained.model) + trained._code
-    return structure, runtime.digest(tensors), placement(trained.model)[0].type
+    return structure, runtime.digest(tensors), device_of(trained.model).type
 
 
 def cached_hessian(trained: Trained, params: RunParameters) -> dict[str, Tensor]:

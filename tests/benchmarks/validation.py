@@ -14,8 +14,8 @@ import torch
 import yaml
 
 from hcnb._files import Snapshot
-from hcnb._posterior.points import read_points
-from hcnb._posterior.replica import Replica
+from hcnb._posterior._models.points import read_points
+from hcnb._posterior._models.replica import Replica
 from hcnb.experiments import _mlp, _muscle
 from hcnb.experiments._settings import PROFILES
 from tests.benchmarks.measuring import full_data

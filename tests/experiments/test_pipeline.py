@@ -12,7 +12,7 @@ from torch import nn
 
 import hcnb
 from hcnb import experiments
-from hcnb._posterior.replica import Replica
+from hcnb._posterior._models.replica import Replica
 from hcnb._run import plan
 from hcnb.experiments import _data, _mlp, _pipeline
 

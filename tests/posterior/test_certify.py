@@ -14,9 +14,10 @@ from torch.nn.utils import parametrizations
 from torch.utils import data as torch_data
 
 import hcnb
-from hcnb._posterior import memory, timing
-from hcnb._posterior.points import read_points
-from hcnb._posterior.reading import read_data
+from hcnb._posterior import timing
+from hcnb._posterior._models import memory
+from hcnb._posterior._models.points import read_points
+from hcnb._posterior._models.reading import read_data
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.posterior.test_isolation import model_in_train_mode, observable_state
 from tests.posterior.test_losses import problem_with_known_risk

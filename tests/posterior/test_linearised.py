@@ -8,9 +8,9 @@ from torch import nn
 import hcnb
 from hcnb import _files
 from hcnb._posterior import linearised, losses
-from hcnb._posterior.memory import default_budget
+from hcnb._posterior._models.memory import default_budget
+from hcnb._posterior._models.points import Points, read_points
 from hcnb._posterior.noise import Stream
-from hcnb._posterior.points import Points, read_points
 from hcnb._posterior.sampler import PosteriorSampler
 from tests.bounds.test_bounds import guarantees
 from tests.posterior.models import Wired, points, relu_network

@@ -7,8 +7,8 @@ from torch import nn
 import hcnb
 from hcnb import _files
 from hcnb._posterior import losses
-from hcnb._posterior import points as points_module
-from hcnb._posterior.replica import Replica
+from hcnb._posterior._models import points as points_module
+from hcnb._posterior.sampler import PosteriorSampler
 from tests.bounds.test_bounds import guarantees
 from tests.posterior.models import convolutional_network, points, relu_network
 from tests.reference import plain_margins
@@ -110,23 +110,27 @@ def test_the_spot_check_keeps_the_bound_above_the_risk_when_the_screen_is_bad(mo
 def test_an_interrupted_run_resumes_to_the_same_matrix(monkeypatch, tmp_path):
     posterior, data = small_problem()
     expected = hcnb.loss_matrix(posterior, data, 40)
-    snapshot, drawn, real_draw = _files.Snapshot(tmp_path / "losses.npz"), [], Replica.draw
+    snapshot, drawn, real_draw = (
+        _files.Snapshot(tmp_path / "losses.npz"),
+        [],
+        PosteriorSampler._draw,
+    )
 
-    def draw_until_25(self, mean, std, seed, stream, index):
+    def draw_until_25(self, replica, stream, index):
         if (stream, index) == (losses.Stream.DRAW, 25):
             raise KeyboardInterrupt
-        real_draw(self, mean, std, seed, stream, index)
+        real_draw(self, replica, stream, index)
 
-    def noted_draw(self, mean, std, seed, stream, index):
+    def noted_draw(self, replica, stream, index):
         if index < 2**32:  # not a verification
             drawn.append(index)
-        real_draw(self, mean, std, seed, stream, index)
+        real_draw(self, replica, stream, index)
 
     monkeypatch.setattr(_files, "SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr(Replica, "draw", draw_until_25)
+    monkeypatch.setattr(PosteriorSampler, "_draw", draw_until_25)
     with pytest.raises(KeyboardInterrupt):
         losses.resumable_loss_matrix(posterior, data, 40, 0, "screened", snapshot)
-    monkeypatch.setattr(Replica, "draw", noted_draw)
+    monkeypatch.setattr(PosteriorSampler, "_draw", noted_draw)
     resumed = losses.resumable_loss_matrix(posterior, data, 40, 0, "screened", snapshot)
     fewer = losses.resumable_loss_matrix(posterior, data, 9, 0, "screened", snapshot)
     assert sorted(drawn) == list(range(25, 40))

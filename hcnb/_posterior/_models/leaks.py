@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
 from hcnb._checks import as_array, brief
-from hcnb._posterior.batch import Batch, call, outputs, positional_parameters
-from hcnb._posterior.model_checks import LABEL_NAMES
-from hcnb._posterior.points import Points
-from hcnb._posterior.replica import Replica
+from hcnb._posterior._models.batch import Batch, call, outputs, positional_parameters
+from hcnb._posterior._models.checks import LABEL_NAMES
+from hcnb._posterior._models.points import Points
+from hcnb._posterior._models.replica import Replica
 
 _MIN_LOG_ODDS = math.log(1000)  # against a match by chance, for an input with an innocent name
 _MAX_CLASSES = 10_000  # more distinct labels than this are not counted

@@ -12,22 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hcnb._posterior import targets
-from hcnb._posterior.batch import Batch, outputs, positional_parameters
-from hcnb._posterior.memory import MIN_BATCH, MemoryBudget, bytes_per_point, default_budget
-from hcnb._posterior.model_checks import (
+from hcnb._posterior._models import targets
+from hcnb._posterior._models.batch import Batch, outputs, positional_parameters
+from hcnb._posterior._models.checks import (
     accepted_cast,
     check_points_are_independent,
     hidden_from_the_loss,
 )
-from hcnb._posterior.reading import Data, Segment, read_data
-from hcnb._posterior.replica import Replica, placement
-from hcnb._posterior.targets import ZERO_ONE, Loss
+from hcnb._posterior._models.memory import MIN_BATCH, MemoryBudget, bytes_per_point, default_budget
+from hcnb._posterior._models.reading import Data, Segment, read_data
+from hcnb._posterior._models.replica import Replica, device_of
+from hcnb._posterior._models.targets import ZERO_ONE, Loss
 
 Forward = Callable[[Batch], Tensor]
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
 _MAX_BATCH = 1024
-_PROBE_POINTS, _PROBE_SEGMENTS = 64, 3
+_PROBE_POINTS = 64
+_PROBE_SEGMENTS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class Points:
             yield from (*inputs.tensors, labels)
 
     def probe_rows(self, count: int) -> np.ndarray:
-        """A few that can share a batch."""
+        """A few rows of the largest segment, so that they can share a batch."""
         sizes = np.diff(self._starts)
         count = min(count, max(MIN_BATCH, self.batch_size))
         return self._starts[sizes.argmax()] + spread_rows(sizes.max(), count)
@@ -71,8 +72,10 @@ class Points:
         self, model: Replica, rows: np.ndarray | None = None, size: int | None = None
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Copies of the inputs and labels, on the model's device, in the order of `rows`."""
-        rows, size = np.arange(len(self)) if rows is None else rows, size or self.batch_size
-        owners = self._starts.searchsorted(rows, "right") - 1
+        if rows is None:
+            rows = np.arange(len(self))
+        size = size or self.batch_size
+        owners = self._starts.searchsorted(rows, "right") - 1  # each row's segment
         changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
         for first, end in pairwise([0, *changes.tolist(), len(rows)]):
             for start in range(first, end, size):
@@ -91,7 +94,8 @@ class Points:
         """`forward` gives each batch's outputs, in place of one pass of the model."""
 
         def own_loss(found: Tensor, labels: Tensor) -> Tensor:
-            if (failed := found.reshape(len(found), -1).isnan().any(dim=1)).any():
+            failed = found.reshape(len(found), -1).isnan().any(dim=1)
+            if failed.any():
                 return torch.where(failed, torch.nan, 0)  # a comparison in the loss would hide it
             return torch.from_numpy(self.loss.of(found, labels))
 
@@ -123,8 +127,9 @@ class Points:
     ) -> np.ndarray:
         """`count` values for each point, from its outputs and label."""
         # Allocated once: small results kept between large temporaries would fragment the heap.
-        points, start = len(self if rows is None else rows), 0
+        points = len(self if rows is None else rows)
         values = torch.empty(count, points, dtype=dtype, device="cpu")
+        start = 0
         for inputs, labels in self.batches(model, rows):
             found = forward(inputs) if forward else outputs(model, inputs)
             end = start + len(labels)
@@ -141,7 +146,8 @@ class Predictions(NamedTuple):
 
 
 def _without_nan(values: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
-    if (failed := np.isnan(values)).any():
+    failed = np.isnan(values)
+    if failed.any():
         raise not_a_number(f"point {failed.argmax() if rows is None else rows[failed.argmax()]}")
     return values
 
@@ -165,26 +171,31 @@ def read_points(
 
     `perturbed` holds the user's own weights whose copies will get noise. The loss may read none.
     """
-    budget = budget or default_budget(placement(model)[0])
+    budget = budget or default_budget(device_of(model))
     segments = read_data(data, budget.data, max_points, len(positional_parameters(model)))
     largest = max((segment.inputs for segment in segments), key=lambda batch: batch.point_entries)
-    two, replica = largest.take([0, len(largest) // 2]), Replica(model)
+    two = largest.take([0, len(largest) // 2])
+    replica = Replica(model)
     # First, because a copy that shares the model's layers must be stopped before it changes them.
     cast = accepted_cast(replica, two)
     point_bytes = bytes_per_point(replica.model, replica.as_inputs(two, cast))
-    within = _BATCH_ENTRIES // max(1, largest.point_entries), budget.batches // point_bytes
-    points = Points(segments, budget, point_bytes, max(1, min(_MAX_BATCH, *within)), cast)
+    batch_size = min(
+        _MAX_BATCH, _BATCH_ENTRIES // max(1, largest.point_entries), budget.batches // point_bytes
+    )
+    points = Points(segments, budget, point_bytes, max(1, batch_size), cast)
     if any(weight.is_mps for weight in model.parameters()):
         points = points.warn("the model is on an MPS device, so its copies run on the CPU")
 
     probe, probe_labels = points.probe(replica, _PROBE_POINTS)
     first = check_points_are_independent(replica, probe)
-    for place in spread_rows(len(segments), _PROBE_SEGMENTS) if len(segments) > 1 else ():
-        inputs = segments[place].inputs  # the rows of one segment may all be as long
-        some = replica.as_inputs(inputs.take(spread_rows(len(inputs), MIN_BATCH)), cast)
-        check_points_are_independent(replica, some)
+    if len(segments) > 1:  # the probe's rows may all be as long, which hides bad padding
+        for place in spread_rows(len(segments), _PROBE_SEGMENTS):
+            inputs = segments[place].inputs
+            some = inputs.take(spread_rows(len(inputs), MIN_BATCH))
+            check_points_are_independent(replica, replica.as_inputs(some, cast))
     points = replace(points, loss=loss or ZERO_ONE, classes=max(2, first[0].numel()))
-    labels, is_custom = [segment.labels for segment in segments], bool(loss and loss.is_custom)
+    labels = [segment.labels for segment in segments]
+    is_custom = points.loss.is_custom
     if is_custom:
         targets.check_none_missing(labels)
     if is_custom and not first.isnan().any():
@@ -222,7 +233,7 @@ def _check_loss_is_pointwise(loss: Loss, found: Tensor, labels: Tensor) -> None:
 
 
 def spread_rows(points: int, count: int) -> np.ndarray:
-    """From all over the data, whose first rows may be alike."""
+    """Up to `count` rows from all over the data, since its first rows may be alike."""
     return np.arange(min(count, points)) * points // min(count, points)
 
 
@@ -232,9 +243,11 @@ def _margin(found: Tensor, labels: Tensor) -> Tensor:
 
 def _predict(found: Tensor, labels: Tensor) -> Tensor:
     logits = found.reshape(len(found), -1)
-    classes = logits.argmax(dim=1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
-    log_odds = logits[:, 0].abs()
-    if logits.shape[1] > 1:
+    if logits.shape[1] == 1:
+        classes = (logits[:, 0] > 0).long()
+        log_odds = logits[:, 0].abs()
+    else:
+        classes = logits.argmax(dim=1)
         others = logits.scatter(1, classes[:, None], -torch.inf)
         log_odds = logits.amax(dim=1) - others.logsumexp(dim=1)
     return torch.stack([targets.margin(logits, labels), classes.to(logits), log_odds])

@@ -1,28 +1,31 @@
 """Refuse a model whose copies would not be independent classifiers of single points."""
 
 import gc
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils._pytree import tree_map
 
 from hcnb._checks import brief, one_line
-from hcnb._posterior.batch import Batch, RefusedModelError, logits, outputs, positional_parameters
-from hcnb._posterior.memory import Observer
-from hcnb._posterior.replica import (
+from hcnb._posterior._models.batch import (
+    Batch,
+    RefusedModelError,
+    logits,
+    outputs,
+    positional_parameters,
+)
+from hcnb._posterior._models.observers import Tracer, is_compiler_loaded
+from hcnb._posterior._models.replica import (
     WIDENED,
     Replica,
     cast,
     computed_tensors,
     copy_model,
-    placement,
+    precision_of,
     train_mode_copy,
-    trainable,
 )
 
 # Not uint8: that is usually pixels which someone forgot to scale.
@@ -38,17 +41,20 @@ def check_module(model: object) -> None:
 
 
 def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
-    """The input types to turn into the model's own. It also checks the model's copies.
+    """The types of input to convert to the model's own type. This also checks the model's copies.
 
-    A model that runs on its inputs as they are gets them so: rounding could change its outputs.
+    Inputs are converted only if the model fails without that, since rounding could change its
+    outputs.
     """
     _check_labels_stay_out(replica.template, probe)
     # One tracer follows every attempt, because one that fails may already have filled a cache.
-    tracer, attempts = _Tracer(), [WIDENED]
+    tracer = Tracer()
+    attempts = [WIDENED]
     if any(tensor.dtype == torch.float64 for tensor in probe.tensors):
         attempts.append(_FLOATS)
-    if len(probe.tensors) == 1:  # one of several may be a mask, which a float would add to
-        attempts += [_WHOLE_NUMBERS] * (probe.tensors[0].dtype in _WHOLE_NUMBERS)
+    # One of several inputs may be a mask, and attention gives a mask of floats another meaning.
+    if len(probe.tensors) == 1 and probe.tensors[0].dtype in _WHOLE_NUMBERS:
+        attempts.append(_WHOLE_NUMBERS)
     for types in attempts:
         try:
             _check_copies(replica.template, replica.as_inputs(probe, types), tracer)
@@ -58,7 +64,7 @@ def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
         except Exception:  # layers refuse a type with errors of several kinds
             continue
     inputs = replica.as_inputs(probe, _FLOATS)
-    try:  # again, since a traceback that was kept would have kept its copy alive
+    try:  # again, because keeping an earlier error would have kept its copy of the model alive
         _check_copies(replica.template, inputs, tracer)
     except Exception as error:
         shapes = tree_map(lambda tensor: f"{tensor.dtype}{[*tensor.shape]}", inputs.tree)
@@ -82,7 +88,7 @@ def _check_labels_stay_out(model: nn.Module, probe: Batch) -> None:
 
 
 @torch.no_grad()
-def _check_copies(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
+def _check_copies(model: nn.Module, probe: Batch, tracer: Tracer) -> None:
     """Its copies must run on their own weights, and keep what they derive to themselves."""
     _trace_a_copy(model, probe, tracer)
     if tracer.derived:
@@ -92,7 +98,7 @@ def _check_copies(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
             f"model keeps a tensor computed from {name} outside itself, as in a global, a class "
             "attribute or an lru_cache, so draws would share it: keep it on the module"
         )
-    as_given = cast(copy_model(model), placement(model)[1])
+    as_given = cast(copy_model(model), precision_of(model))
     as_given.eval()
     expected = logits(as_given, probe.clone())
     del as_given  # the memory budget holds one copy
@@ -106,11 +112,14 @@ def _check_copies(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
 
 @torch.no_grad()
 def check_points_are_independent(replica: Replica, probe: Batch) -> Tensor:
-    """Run one copy again on some of the points, as the draws will. Give its outputs on all."""
-    model, count = replica.model(), len(probe)
+    """Check that a point's outputs do not depend on its batch. Return the probe's outputs."""
+    model = replica.model()
+    count = len(probe)
     first = outputs(model, probe.clone()).clone()  # the next pass may write the same tensor
-    half = [*range(count)][: max(2, count // 2)][::-1]
-    # A point beside itself loses the longest row of its batch. Batch norm refuses it alone.
+    half = list(range(count))[: max(2, count // 2)]
+    half.reverse()
+    # Away from its batch, a point no longer meets the longest row. It goes in twice, because
+    # batch norm refuses a single point.
     alone = [[row, row] for row in sorted({0, count // 3, 2 * count // 3, count - 1})]
     try:
         again = [logits(model, probe.take(rows)).clone() for rows in (half, *alone)]
@@ -131,36 +140,39 @@ def check_points_are_independent(replica: Replica, probe: Batch) -> Tensor:
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
-    """Up to rounding. The scale is that of the top logits, which no mask or offset inflates."""
-    first, second = first.double(), second.double()
+    """Whether two sets of logits are equal up to rounding.
+
+    The tolerance follows each point's top logit, which a mask on other classes cannot inflate.
+    """
+    first = first.double()
     tops = first.amax(dim=1).nan_to_num(0, 0, 0)
     spread = (tops - tops.median()).abs().quantile(0.5, interpolation="lower")
     tolerance = 1e-3 * float(spread) + 1e-5 * (1 + float(tops.abs().median()))
-    return torch.allclose(first, second, rtol=1e-5, atol=tolerance, equal_nan=True)
+    return torch.allclose(first, second.double(), rtol=1e-5, atol=tolerance, equal_nan=True)
 
 
-def _trace_a_copy(model: nn.Module, probe: Batch, tracer: "_Tracer") -> None:
-    memo, inputs = dict[int, Any](), probe.clone()
+def _trace_a_copy(model: nn.Module, probe: Batch, tracer: Tracer) -> None:
+    memo: dict[int, Any] = {}
     for name, tensor in *model.named_parameters(), *model.named_buffers():
         tracer.forbid(
             tensor,
             f"model reaches {name} through a lambda, a closure or a global, so a copy of it "
             "would skip the noise: use a method or a submodule",
         )
-    twin = train_mode_copy(model, placement(model)[1], memo)
+    twin = train_mode_copy(model, precision_of(model), memo)
     for name, tensor in computed_tensors(model):
         tracer.forbid(
             memo[id(tensor)],
             f"model reuses {name}, which it computed earlier from its weights, so noise on them "
             "would not reach it: clear it, or compute it in forward()",
         )
-    tracer.run(twin, inputs)
+    tracer.run(twin, probe.clone())
 
 
 @contextmanager
 def hidden_from_the_loss(weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Refuse a loss that reads one of the user's own weights, since only copies get the noise."""
-    tracer = _Tracer()
+    tracer = Tracer()
     for name, weight in weights.items():
         tracer.forbid(
             weight,
@@ -170,74 +182,7 @@ def hidden_from_the_loss(weights: Mapping[str, Tensor]) -> Iterator[None]:
         )
     with ExitStack() as stack:
         # A loss compiled with fullgraph=True raises under a tracer, unless it runs eagerly.
-        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and the import is slow
+        if is_compiler_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(tracer)
         yield
-
-
-def _graph_leaves(values: Any) -> list[Tensor]:
-    """The weights that these tensors were computed from, where autograd recorded it."""
-    tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = set()
-    leaves = []
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        pending += [earlier for earlier, _ in node.next_functions]
-    return leaves
-
-
-def _storages(values: Any) -> list[torch.UntypedStorage]:
-    tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
-
-
-class _Tracer(Observer):
-    """Follows each tensor's memory, which its views share, through the operations of a model."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.derived: Any = WeakIdKeyDictionary()  # from weights alone: the name of one of them
-        self._weights: Any = WeakIdKeyDictionary()
-        self._from_inputs: Any = WeakIdKeyDictionary()
-        self._forbidden: Any = WeakIdKeyDictionary()
-        self._refusal: str | None = None
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
-        # TorchScript replaces our error with an empty one, and the user's code may catch it.
-        if self._refusal and not isinstance(error, RefusedModelError):
-            raise RefusedModelError(self._refusal) from None
-
-    def forbid(self, tensor: Tensor, message: str) -> None:
-        self._forbidden.update(dict.fromkeys(_storages(tensor), message))
-
-    def run(self, model: nn.Module, inputs: Batch) -> None:
-        for name, weight in trainable(model).items():
-            self._weights.update(dict.fromkeys(_storages(weight), name))
-        self._from_inputs.update(dict.fromkeys(_storages(inputs.tensors)))
-        with self:
-            model.eval()
-            logits(model, inputs)
-
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        read = _storages((args, kwargs))
-        for storage in read + _storages(_graph_leaves((args, kwargs))):
-            if storage in self._forbidden:
-                self._refusal = self._forbidden[storage]
-                raise RefusedModelError(self._refusal)
-        result = func(*args, **(kwargs or {}))
-        names = [self._weights.get(storage) or self.derived.get(storage) for storage in read]
-        for written in _storages(result):
-            if any(storage in self._from_inputs for storage in read):
-                self._from_inputs[written] = None
-                self.derived.pop(written, None)
-            elif any(names) and written not in self._weights:
-                self.derived[written] = next(filter(None, names))
-        return result

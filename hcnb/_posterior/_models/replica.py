@@ -1,13 +1,14 @@
 """Copies of a user's model, which is itself never run.
 
-The model with some weights means a fresh copy that is given them in train mode and then put in
-eval mode, as at the end of training. So whatever `eval()` or a forward pass derives from the
-weights (a merged adapter, a cached bias, a renormalised layer) is derived from those weights.
+To run the model with other weights, we give them to a fresh copy in train mode, and then put that
+copy in eval mode, as at the end of training. Some models derive tensors from their weights in
+`eval()` or in a forward pass: a merged adapter, a cached bias, or a renormalised layer. In this
+order, they derive them from the new weights.
 """
 
 import copy
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from types import FunctionType
 from typing import Any
@@ -15,12 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hcnb._posterior.batch import Batch
-from hcnb._posterior.noise import Stream, lane_states, perturb
+from hcnb._posterior._models.batch import Batch
 
-WIDENED = frozenset({torch.float16, torch.bfloat16, torch.float32})  # their casts lose nothing
+WIDENED = frozenset({torch.float16, torch.bfloat16, torch.float32})  # float32 holds them exactly
+WriteWeights = Callable[[np.ndarray], None]  # fills a vector with all the trainable weights
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -28,19 +29,22 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """Where and how its copies run. Half precision cannot resolve noise, nor MPS take threads."""
-    weights = list(model.parameters())
-    on_cpu = not weights or weights[0].is_mps
-    is_double = any(weight.dtype == torch.float64 for weight in weights)
-    return (
-        torch.device("cpu") if on_cpu else weights[0].device,
-        torch.float64 if is_double else torch.float32,
-    )
+def device_of(model: nn.Module) -> torch.device:
+    """The device of the model's copies. It is never MPS, which several threads cannot share."""
+    weight = next(model.parameters(), None)
+    if weight is None or weight.is_mps:
+        return torch.device("cpu")
+    return weight.device
+
+
+def precision_of(model: nn.Module) -> torch.dtype:
+    """The precision of the model's copies. It is never half, which would round the noise away."""
+    is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
+    return torch.float64 if is_double else torch.float32
 
 
 def computed_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Those that it keeps with their graph, as the older weight norm does, by attribute name."""
+    """The tensors that the model keeps with their graph, as the older weight norm does."""
     for prefix, module in model.named_modules():
         for name, attribute in (vars(module) | dict(module.named_buffers(recurse=False))).items():
             for value in tree_leaves(attribute):
@@ -53,11 +57,13 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
     memo = {} if memo is None else memo
     # deepcopy refuses a tensor that has a graph.
     memo |= {id(value): value.detach().clone() for _, value in computed_tensors(model)}
+    attempt = dict(memo)  # a failed copy leaves half-built objects in its memo
     with torch.no_grad():
         try:
-            twin = copy.deepcopy(model, attempt := dict(memo))
+            twin = copy.deepcopy(model, attempt)
         except Exception:  # each library has its own way to refuse a copy
-            twin = copy.deepcopy(model, attempt := memo | _uncopyable(model))
+            attempt = memo | _uncopyable(model)
+            twin = copy.deepcopy(model, attempt)
     memo |= attempt
     _restore_requires_grad(twin, model)  # TorchScript's copy loses it
     twin.zero_grad()
@@ -65,7 +71,7 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
 
 
 def _uncopyable(model: nn.Module) -> dict[int, Any]:
-    """Locks, open files and the like, by id, for copies to share.
+    """The model's locks, open files and the like, by id. Its copies share them.
 
     If one of them leads back to the weights, `accepted_cast` refuses the model.
     """
@@ -82,7 +88,8 @@ def _uncopyable(model: nn.Module) -> dict[int, Any]:
                 continue
             try:
                 if not isinstance(value, nn.Module):
-                    (copy.deepcopy if hasattr(value, "__deepcopy__") else copy.copy)(value)
+                    try_copy = copy.deepcopy if hasattr(value, "__deepcopy__") else copy.copy
+                    try_copy(value)
                 pending.append(value)
             except Exception:
                 found[id(value)] = value
@@ -96,6 +103,11 @@ def cast(twin: nn.Module, dtype: torch.dtype) -> nn.Module:
         return twin.double()
     # Never narrowed: a float64 buffer may hold what float32 cannot, such as a mean of Unix times.
     return twin._apply(lambda tensor: tensor.float() if tensor.dtype in WIDENED else tensor)
+
+
+def upcast_inputs(dtype: torch.dtype, _model: nn.Module, *arguments: object) -> tuple:
+    """A forward hook with which a copy in higher precision takes the model's own inputs."""
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype in WIDENED else x, arguments)
 
 
 def train_mode_copy(
@@ -123,18 +135,18 @@ class Replica:
     def __init__(
         self, template: nn.Module, dtype: torch.dtype | None = None, reuse: bool = True
     ) -> None:
-        self.template, self.reuse = template, reuse
-        self.device, own_dtype = placement(template)
-        self.dtype = dtype or own_dtype
-        self._draw: tuple[np.ndarray, np.ndarray, int, Stream, int] | None = None
+        self.template = template
+        self.reuse = reuse
+        self.device = device_of(template)
+        self.dtype = dtype or precision_of(template)
+        self._write_weights: WriteWeights | None = None
         self._copy: _Copy | None = None
         self._is_written = False
 
-    def draw(
-        self, mean: np.ndarray, std: np.ndarray, seed: int, stream: Stream, index: int
-    ) -> None:
-        """From now on the trainable weights, flattened, are this draw's."""
-        self._draw, self._is_written = (mean, std, seed, stream, index), False
+    def set_weights(self, write: WriteWeights) -> None:
+        """From now on, the trainable weights are those that `write` gives."""
+        self._write_weights = write
+        self._is_written = False
 
     def release(self) -> None:
         """Free the copy's memory until the next use."""
@@ -144,7 +156,7 @@ class Replica:
         return self.model()(*inputs, **named)
 
     def as_inputs(self, inputs: Batch, cast: Collection[torch.dtype]) -> Batch:
-        """On its device, and in its precision where a tensor's type is one of `cast`."""
+        """Move the inputs to its device, and convert the types in `cast` to its precision."""
 
         def convert(tensor: Tensor) -> Tensor:
             # In two steps, because a copy from MPS straight to float64 can silently write nothing.
@@ -166,16 +178,17 @@ class Replica:
         _restore_requires_grad(fresh.model, self.template)
         for layer in fresh.model.modules():
             if isinstance(layer, nn.RNNBase) and type(layer) in (nn.RNN, nn.LSTM, nn.GRU):
-                layer.training, layer.dropout = True, 0.0  # the same function; cuDNN can derive it
+                # It is the same function, and cuDNN gives its gradient only in train mode.
+                layer.training = True
+                layer.dropout = 0.0
         fresh.remember_state()
         self._copy = fresh
         return fresh.model
 
     def _write(self, target: "_Copy") -> None:
-        if self._draw is not None:
-            mean, std, seed, stream, index = self._draw
+        if self._write_weights is not None:
             host, live = target.flat_weights()
-            perturb(lane_states(seed, stream, index), mean, std, host.numpy())
+            self._write_weights(host.numpy())
             if live is not host:
                 live.copy_(host)
         self._is_written = True
@@ -185,7 +198,9 @@ class _Copy:
     """One copy of a model, and enough of its state to notice most changes within microseconds."""
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-        self.model, self._device, self._dtype = model, device, dtype
+        self.model = model
+        self._device = device
+        self._dtype = dtype
         self._flat: tuple[Tensor, Tensor] | None = None
 
     def flat_weights(self) -> tuple[Tensor, Tensor]:
@@ -194,9 +209,10 @@ class _Copy:
             weights = trainable(self.model).values()
             sizes = [weight.numel() for weight in weights]
             host = torch.empty(sum(sizes), dtype=self._dtype, device="cpu")
-            self._flat = host, host.to(self._device)
-            for weight, view in zip(weights, self._flat[1].split(sizes), strict=False):
+            live = host.to(self._device)
+            for weight, view in zip(weights, live.split(sizes), strict=False):
                 weight.data = view.view(weight.shape)
+            self._flat = host, live
         return self._flat
 
     def remember_state(self) -> None:

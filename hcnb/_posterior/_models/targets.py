@@ -16,7 +16,7 @@ _OTHER_LOSS = "; for anything but a classifier's error, pass loss= and loss_rang
 
 @dataclass(frozen=True)
 class Loss:
-    """With no function, it is the 0-1 loss."""
+    """A loss function and the range of its values. With no function, it is the 0-1 loss."""
 
     function: LossFunction | None
     range: tuple[float, float]
@@ -43,11 +43,13 @@ class Loss:
     def of(self, outputs: Tensor, labels: Tensor) -> np.ndarray:
         """The function's value on each point. The range is part of the proof, so it is enforced."""
         assert self.function is not None
-        if (count := len(outputs)) == 1:  # a loss that squeezes would drop a single point's axis
+        count = len(outputs)
+        if count == 1:  # a loss that squeezes would drop a single point's axis
             return self.of(torch.cat([outputs] * 2), torch.cat([labels] * 2))[:1]
         if labels.is_floating_point() and outputs.is_floating_point():
-            alike = labels.to(outputs.dtype)  # some losses insist on it, but it must round none
-            labels = alike if alike.eq(labels).all() else labels
+            converted = labels.to(outputs.dtype)  # some losses insist on one type
+            if converted.eq(labels).all():  # but no label may be rounded
+                labels = converted
         try:
             values = as_array("loss", self.function(outputs, labels))
         except Exception as error:
@@ -86,7 +88,10 @@ def looks_like_probabilities(logits: Tensor) -> bool:
 
 
 def class_indices(parts: Sequence[Tensor], outputs: Tensor) -> Tensor:
-    """From indices, one-hot rows or signs. `outputs` are the model's on a few points."""
+    """The labels as class indices, whether they were indices, one-hot rows or signs.
+
+    `parts` holds each segment's labels, and `outputs` are the model's on a few points.
+    """
     if outputs.ndim > 2:
         raise ValueError(
             f"model returns shape {tuple(outputs.shape)} for {len(outputs)} points: "
@@ -103,7 +108,8 @@ def class_indices(parts: Sequence[Tensor], outputs: Tensor) -> Tensor:
     labels = (parts[0] if len(parts) == 1 else torch.cat([*parts])).cpu()
     if labels.shape[1:] == (classes,):
         ones = labels == 1
-        if not (is_one_hot := (ones | (labels == 0)).all(dim=1) & (ones.sum(dim=1) == 1)).all():
+        is_one_hot = (ones | (labels == 0)).all(dim=1) & (ones.sum(dim=1) == 1)
+        if not is_one_hot.all():
             row = int(is_one_hot.byte().argmin())
             raise ValueError(f"row {row} of labels is not one-hot{_OTHER_LOSS}")
         return ones.byte().argmax(dim=1)
@@ -139,6 +145,6 @@ def may_be_targets(labels: Tensor) -> bool:
 
 
 def likelihood_of(parts: Sequence[Tensor]) -> str:
-    """For labels that are not classes. It shapes the posterior alone, so no bound rests on it."""
+    """The likelihood of labels that are not classes. A wrong guess cannot make a bound false."""
     is_multi_label = all(((part == 0) | (part == 1)).all() for part in parts)
     return "Bernoulli" if is_multi_label else "Gaussian"

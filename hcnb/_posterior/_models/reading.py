@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves
 
 from hcnb._checks import as_array, brief, index_of
-from hcnb._posterior.batch import LABEL_KEYS, Batch, split_batch
+from hcnb._posterior._models.batch import LABEL_KEYS, Batch, split_batch
 from hcnb._progress import progress
 
 Data = tuple[Any, ...] | list[Any] | Mapping[str, Any] | torch_data.Dataset | torch_data.DataLoader
@@ -70,9 +70,12 @@ def read_data(
 def _join(
     batches: Iterable[Any], max_bytes: float, max_points: float, max_inputs: float
 ) -> list[Segment]:
-    """Each tensor of a batch has a flat buffer, of which the segments are views."""
+    """Join batches into segments. Each input, and the labels, has one buffer that they view."""
     runs: list[tuple[int, list[torch.Size]]] = []  # each segment's points, and its rows' shapes
-    structure, buffers, count, size = None, list[_Buffer](), 0, 0
+    structure = None
+    buffers: list[_Buffer] = []
+    count = 0
+    size = 0
     with ExitStack() as files:
         for batch in progress("Reading", iter(batches), unit="batch"):
             # A short last batch may be square, and then the first one says how to read it.
@@ -82,18 +85,22 @@ def _join(
                     break
             tensors = [*inputs.tensors, labels]
             if structure is None:
-                structure, buffers = inputs.structure, [_Buffer(files) for _ in tensors]
+                structure = inputs.structure
+                buffers = [_Buffer(files) for _ in tensors]
             if inputs.structure != structure:
                 raise ValueError("data has batches with different inputs: give all the same ones")
             if not len(labels):
                 continue
-            _check_count(count := count + len(labels), "data", max_points)
+            count += len(labels)
+            _check_count(count, "data", max_points)
             size += sum(tensor.nbytes for tensor in tensors)
             for buffer, tensor in zip(buffers, tensors, strict=True):
                 buffer.append(tensor, to_disk=size > max_bytes)
             shapes = [tensor.shape[1:] for tensor in tensors]
-            earlier = runs.pop()[0] if runs and runs[-1][1] == shapes else 0
-            runs.append((earlier + len(labels), shapes))
+            rows = len(labels)
+            if runs and runs[-1][1] == shapes:  # the batch continues the last segment
+                rows += runs.pop()[0]
+            runs.append((rows, shapes))
         if not (runs and structure):
             return []
         columns = [
@@ -107,7 +114,8 @@ class _Buffer:
     """Flat tensors joined in memory, or in a nameless file that lasts as long as its views."""
 
     def __init__(self, files: ExitStack) -> None:
-        self._files, self._held = files, list[torch.Tensor]()
+        self._files = files
+        self._held: list[torch.Tensor] = []
         self._file: IO[bytes] | None = None
 
     def append(self, tensor: torch.Tensor, to_disk: bool) -> None:
@@ -130,15 +138,18 @@ class _Buffer:
 
     def views(self, shapes: list[tuple[int, ...]]) -> list[torch.Tensor]:
         if self._file is None:
-            flat, self._held = torch.cat(self._held), []
+            flat = torch.cat(self._held)
+            self._held.clear()
         else:
             flat = torch.from_numpy(np.memmap(self._file, np.uint8)).view(self._dtype)
-        return [*map(torch.Tensor.view, flat.split([*map(math.prod, shapes)]), shapes)]
+        parts = flat.split([math.prod(shape) for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
     """What the loader yields, without its shuffling or `drop_last`."""
-    order, has_own_iter = None, type(loader).__iter__ is not torch_data.DataLoader.__iter__
+    has_own_iter = type(loader).__iter__ is not torch_data.DataLoader.__iter__
+    order = None
     if not isinstance(loader.dataset, torch_data.IterableDataset):
         order = _sampled_points(loader)
 
@@ -156,8 +167,9 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
                 "with the collate_fn that pads them"
             ) from None
 
-    batch_size = getattr(loader.batch_sampler, "batch_size", _READ_BATCH)
-    batch_size = None if loader.batch_sampler is None else batch_size
+    batch_size = None
+    if loader.batch_sampler is not None:
+        batch_size = getattr(loader.batch_sampler, "batch_size", _READ_BATCH)
     plain = torch_data.DataLoader(loader.dataset, batch_size, sampler=order, collate_fn=collate)
     # A subclass may transform its batches, so it is given the plain loader's settings.
     in_order = copy.copy(loader)
@@ -166,8 +178,8 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
         yield from in_order
         return
     # Its own `__iter__` may never end, or draw on an iterator that it made before.
-    batches, expected = iter(in_order), iter(plain.batch_sampler or [[n] for n in order])
-    for batch, items in zip_longest(batches, expected):
+    expected = plain.batch_sampler or [[point] for point in order]
+    for batch, items in zip_longest(in_order, expected):
         if batch is None or items is None or len(split_batch(batch, math.inf)[1]) != len(items):
             raise ValueError(
                 f"data is a {type(loader).__name__} whose own __iter__ repeats or skips points: "
@@ -177,7 +189,7 @@ def _batches(loader: torch_data.DataLoader) -> Iterator[Any]:
 
 
 def _with_arrays(item: Any) -> Any:
-    """torch would collate a list of K numbers into K columns, which transposes the batch."""
+    """The item with its lists of numbers as tensors, since torch would transpose such lists."""
 
     def convert(node: Any, may_be_several: bool = False) -> Any:
         if isinstance(node, Mapping):
@@ -200,9 +212,8 @@ def _sampled_points(loader: torch_data.DataLoader) -> list[int]:
         sampler = sampler.sampler
     if type(sampler) is torch_data.SubsetRandomSampler:
         return sorted(map(int, sampler.indices))
-    if isinstance(sampler, list | range | np.ndarray) and all(
-        isinstance(n, Integral) for n in sampler
-    ):
+    is_listed = isinstance(sampler, list | range | np.ndarray)
+    if is_listed and all(isinstance(point, Integral) for point in sampler):
         return [*map(int, sampler)]
     if type(sampler) is torch_data.SequentialSampler or (
         type(sampler) is torch_data.RandomSampler

@@ -68,7 +68,7 @@ def positional_parameters(model: torch.nn.Module) -> list[inspect.Parameter]:
 
 
 def outputs(model: Callable[..., object], inputs: Batch) -> Tensor:
-    """The model's logits or predictions, a row a point. A dict goes in as keywords."""
+    """The model's logits or predictions, with one row for each point."""
     if len(inputs) > 1:
         return _one_row_each(model, inputs)
     twice = inputs.take([0, 0])  # now, because the model may overwrite its inputs
@@ -104,7 +104,7 @@ def logits(model: Callable[..., object], inputs: Batch) -> Tensor:
 
 
 def _first_tensor(output: Any) -> Tensor:
-    """The one named `logits`, or else the first."""
+    """The tensor in a model's output that is named `logits`, or else the first one."""
     if isinstance(output, Tensor):
         return output
     if getattr(output, "logits", None) is not None:
@@ -116,9 +116,10 @@ def _first_tensor(output: Any) -> Tensor:
         parts = [getattr(output, field.name) for field in fields(output)]
     elif isinstance(output, SimpleNamespace):
         parts = [*vars(output).values()]
-    for part in parts if isinstance(parts, tuple | list) else ():
-        if part is not None:
-            return _first_tensor(part)
+    if isinstance(parts, tuple | list):
+        for part in parts:
+            if part is not None:
+                return _first_tensor(part)
     raise RefusedModelError(
         f"model returns a {type(output).__name__}: it must return a tensor, alone or in a "
         "container where it comes first or is named `logits`"
@@ -132,7 +133,8 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
     """
     inputs, given = _inputs_and_labels(batch)
     labels = _tensor("labels", given)
-    count, indexed = len(labels) if labels.ndim else -1, {"labels": given}
+    count = len(labels) if labels.ndim else -1
+    indexed = {"labels": given}  # those with a pandas index must all have it in one order
 
     def convert(name: str, node: Any) -> Any:
         if isinstance(node, Mapping):
@@ -165,19 +167,16 @@ def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:
             )
         # The model never sees the labels.
         return {key: value for key, value in batch.items() if key != keys[0]}, batch[keys[0]]
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return _without_labels(*batch), batch[1]
-    if (
-        isinstance(batch, tuple | list)
-        and len(batch) > 2
-        and all(_is_part(p, batch) for p in batch)
-    ):
-        return tuple(batch[:-1]), batch[-1]
+    if isinstance(batch, tuple | list):
+        if len(batch) == 2:
+            return _without_labels(*batch), batch[1]
+        if len(batch) > 2 and all(_is_part(part, batch) for part in batch):
+            return tuple(batch[:-1]), batch[-1]
     raise ValueError(f"data gives a {type(batch).__name__} that is not a pair: {_ALLOWED}")
 
 
 def _without_labels(inputs: Any, labels: Any) -> Any:
-    """An entry of that name which holds something else is an input like any other."""
+    """Drop a copy of the labels from a dict of inputs. A "labels" entry that differs stays."""
     if not isinstance(inputs, Mapping):
         return inputs
     named = {key: as_array(key, inputs[key]) for key in LABEL_KEYS if inputs.get(key) is not None}
@@ -186,13 +185,16 @@ def _without_labels(inputs: Any, labels: Any) -> Any:
 
 
 def _is_part(node: Any, parent: Any) -> bool:
-    """Whether it can be one of several arrays. Lists in a list, or in a square, are rows."""
+    """Whether `node` can be one of several arrays in `parent`, and not a row of one array.
+
+    A list counts as a row if its parent is a list too, or if the two have the same length.
+    """
     is_list = isinstance(node, list) and isinstance(parent, tuple) and len(node) != len(parent)
     return is_list or len(getattr(node, "shape", ())) > 0
 
 
 def _holds_several_inputs(node: Any, count: int, max_inputs: float) -> bool:
-    """Otherwise a sequence holds the rows of one input."""
+    """Whether `node` is a sequence of inputs, and not the `count` rows of one input."""
     if not (isinstance(node, tuple | list) and node):
         return False
     may_be_rows = len(node) == count and len({getattr(part, "shape", 0) for part in node}) == 1
@@ -213,9 +215,10 @@ def _tensor(name: str, values: Any) -> Tensor:
         array = as_array(name, values)
         if array.dtype.kind in "OSU":
             raise TypeError("it holds text or other objects")
-        # Counts beside dummy columns are features, where integers alone may be indices.
-        kinds = {dtype.kind for dtype in values.dtypes} if hasattr(values, "columns") else {""}
-        array = array.astype(float) if "b" in kinds and len(kinds) > 1 else array
+        # A table of integers alone may hold indices. With boolean columns too, it holds features.
+        kinds = {dtype.kind for dtype in values.dtypes} if hasattr(values, "columns") else set()
+        if "b" in kinds and len(kinds) > 1:
+            array = array.astype(float)
         return torch.from_numpy(np.require(array, requirements=["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
