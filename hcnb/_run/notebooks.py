@@ -18,6 +18,7 @@ from hcnb._checks import brief, one_line, refuse
 from hcnb._run.seeds import reads_seed
 from hcnb.experiments._parameters import (
     OF_NOTEBOOK,
+    OPTIONAL,
     OwnParameters,
     Parameters,
     assignments,
@@ -152,7 +153,8 @@ def check_user_notebook(
             k: v for k, v in values.items() if _is_ours(k, v) or (k in FOLDERS and k in given)
         }
         ours = [*values]
-    if schema is not OwnParameters and (missing := [name for name in ours if name not in values]):
+    missing = [name for name in ours if name not in (*values, *OPTIONAL)]
+    if schema is not OwnParameters and missing:
         raise ValueError(lacks_parameters(str(called), missing))
     for name in [name for name, value in values.items() if value is _NOT_A_LITERAL]:
         raise ValueError(

@@ -37,7 +37,7 @@ _BOOKKEEPING |= {"_abc_impl"}
 _ANNOTATIONS = {"__annotate__", "__annotate_func__", "__annotations_cache__"}  # of Python 3.14
 # A job gets one checkpoint and its notebook all of them, so these count only if code names them.
 _OF_THE_SWEEP = {"checkpoints", "seed", "study", "sigma", "draws", "delta", "recompute", "device"}
-_OF_THE_SWEEP |= {"data_dir", "output_dir"}
+_OF_THE_SWEEP |= {"data_dir", "output_dir", "sweep_only"}
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")

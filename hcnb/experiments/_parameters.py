@@ -38,6 +38,7 @@ from hcnb.experiments._spelling import (
 _USUAL_CHECKPOINTS = {"mnist-5k": (500,), **PAPER_CHECKPOINTS}
 _TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
 _WEIGHTS = ("pseudo_weight", "information_weight", "consistency_weight")
+OPTIONAL = ("sweep_only",)  # a copy of a shipped notebook may be older than these
 _MAX_EPOCHS = _MAX_TRIALS = 100_000
 _SIZES: dict[str, Any] = {
     "sigma": lambda name, value: non_negative(name, number(value)),
@@ -62,6 +63,7 @@ class ExperimentParameters:
     device: str
     data_dir: Path | None
     output_dir: Path
+    sweep_only: bool = field(default=False, kw_only=True)
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
@@ -149,6 +151,7 @@ class AblationParameters:
 def _experiment(given: Mapping[str, Any], datasets: tuple[str, ...]) -> dict[str, Any]:
     values = _shared(given, datasets)
     _check_seeds(values, given)
+    values["sweep_only"] = flag("sweep_only", given.get("sweep_only", False))
     values["checkpoints"] = values["checkpoints"] or _USUAL_CHECKPOINTS[values["dataset"]]
     return values | {name: check(name, given[name]) for name, check in _SIZES.items()}
 
@@ -315,18 +318,19 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
     """
     schema = OF_NOTEBOOK.get(notebook, OwnParameters)
     known = [each.name for each in fields(schema) if each.name != "_name"]
+    required = [name for name in known if name not in OPTIONAL]
     # Names come from the history, so that a reader's own variables and a corrected typo do no harm.
     history = enumerate(namespace.get("In", ()))
     cells = {place: [*assignments(cell)] for place, cell in history if cell.startswith(_HEADING)}
     if cells and schema is not OwnParameters:  # an edited copy's cell may add names
-        added = [name for cell in cells.values() if {*known} <= {*cell} for name in cell]
+        added = [name for cell in cells.values() if {*required} <= {*cell} for name in cell]
         check_names("parameter", cells[max(cells)], dict.fromkeys(known + added))
     elif cells:
         # papermill puts its cell right after the notebook's, which may lack the heading.
         last, before = cells[max(cells)], cells.get(max(cells) - 1, [])
         if not {*before} <= {*last}:
             check_names("parameter", last, dict.fromkeys(before + known))
-    if schema is not OwnParameters and (missing := [n for n in known if n not in namespace]):
+    if schema is not OwnParameters and (missing := [n for n in required if n not in namespace]):
         raise ValueError(lacks_parameters(notebook, missing))
     params = schema.read({**namespace, "_name": notebook})
 

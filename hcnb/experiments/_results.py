@@ -15,7 +15,7 @@ from hcnb.experiments._parameters import OwnParameters, RunParameters, literals,
 
 FILE_NAME = "results.csv"
 _FIRST_COLUMN = "notebook"
-_NOT_OF_A_NETWORK = ("checkpoints", "study", "recompute", "data_dir", "output_dir")
+_NOT_OF_A_NETWORK = ("checkpoints", "study", "recompute", "data_dir", "output_dir", "sweep_only")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LONGEST_CELL = 32_767  # in Excel
 _rows: dict[Path, dict[str, dict[str, Any]]] = {}  # for each file, what this process has put there

@@ -5,10 +5,13 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 
+import nbformat
 import pytest
 
 from hcnb import _files, experiments
 from hcnb._run import cli, plan
+from hcnb._run.notebooks import read_notebook
+from hcnb.experiments._fingerprint import fingerprint
 from hcnb.experiments._parameters import OF_NOTEBOOK
 from hcnb.experiments._settings import PROFILES
 
@@ -183,7 +186,31 @@ def test_a_flat_file_with_a_study_runs_the_ablations(read):
 
 @pytest.mark.parametrize("notebook", OF_NOTEBOOK)
 def test_a_notebook_declares_exactly_its_parameters(notebook):
-    assert list(plan.defaults(notebook)) == [field.name for field in fields(OF_NOTEBOOK[notebook])]
+    optional_last = sorted(fields(OF_NOTEBOOK[notebook]), key=lambda field: field.kw_only)
+    assert list(plan.defaults(notebook)) == [field.name for field in optional_last]
+
+
+@pytest.mark.parametrize("notebook", ["mnist", "cifar100"])
+def test_sweep_only_is_an_optional_flag_that_changes_no_digest(notebook, read, tmp_path):
+    older = plan.defaults(notebook)
+    del older["sweep_only"]
+    history = ["# Parameters\n" + "".join(f"{name} = 0\n" for name in (*older, "mine"))]
+    usual = experiments.parameters(notebook, older | {"In": history})
+    short = experiments.parameters(notebook, older | {"sweep_only": "true"})
+    assert (usual.sweep_only, short.sweep_only) == (False, True)
+    assert fingerprint(usual) == fingerprint(short)
+
+    copy = read_notebook(notebook)
+    copy.cells[1].source = copy.cells[1].source.partition("sweep_only")[0]
+    nbformat.write(copy, tmp_path / "older.ipynb")
+    (found,) = read("notebooks: older.ipynb").values()
+    assert not found.sweep_only
+
+
+def test_sweep_only_is_no_column_of_the_results(tmp_path):
+    given = {"checkpoints": 500, "sweep_only": True, "output_dir": tmp_path}
+    experiments.sweep(experiments.parameters("cifar100", plan.defaults("cifar100") | given))
+    assert "sweep_only" not in (tmp_path / "results.csv").read_text().splitlines()[0]
 
 
 def test_a_reader_can_correct_a_typo_and_rerun():
