@@ -8,8 +8,10 @@ READY := $(if $(filter .venv/bin/,$(BIN)),.venv/.ready)
 run: $(READY)
 	$(BIN)hcnb run default
 
+# A notebook's cells must stay on one worker, hence loadfile. Threads that spin while they wait
+# would take the other workers' cores.
 test: $(READY)
-	$(BIN)pytest --nbval
+	OMP_WAIT_POLICY=PASSIVE $(BIN)pytest --nbval -n logical --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)ruff check .

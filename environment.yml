@@ -31,6 +31,7 @@ dependencies:
   - hypothesis>=6.100
   - mypy>=1.11
   - psutil>=5.9
+  - pytest-xdist>=3.6
   - ruff>=0.6
   - scikit-learn>=1.4
   - make

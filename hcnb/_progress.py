@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 IN_JOB = "_HCNB_JOB"  # set in the kernels of `hcnb run`, which otherwise show no bars
+_RARE_UPDATES = {"delay": 50, "mininterval": 50, "miniters": 1}  # the first two are in seconds
 
 
 def progress(
@@ -15,9 +16,19 @@ def progress(
 ) -> tqdm:
     """A bar that appears only if the work takes more than a moment."""
     if in_jobs and os.environ.get(IN_JOB):  # each update is a line of the command's output
-        options |= {"delay": 50, "mininterval": 50, "miniters": 1, "disable": False}
-        return tqdm(steps, label, leave=False, **options)
+        return tqdm(steps, label, leave=False, disable=False, **_RARE_UPDATES, **options)
+    if _is_batch_notebook():  # each update stays in the executed notebook
+        return tqdm(steps, label, leave=False, **_RARE_UPDATES, **options)
     return tqdm(steps, label, delay=2, mininterval=1, leave=False, **options)
+
+
+def _is_batch_notebook() -> bool:
+    """Whether a program such as papermill runs this cell. Unlike Jupyter, it offers no keyboard."""
+    ipython = sys.modules.get("IPython")
+    kernel = getattr(ipython and ipython.get_ipython(), "kernel", None)
+    if kernel is None:
+        return False
+    return kernel.get_parent().get("content", {}).get("allow_stdin") is False
 
 
 def announce(message: str) -> None:
