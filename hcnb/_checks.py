@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import secrets
 import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -12,6 +13,7 @@ import numpy as np
 
 MAX_POINTS = 10_000_000  # for `certify` and `plan_audit`
 MAX_DRAWS = 1_000_000
+SEED_BITS = 53  # a JSON tool may round a longer number
 
 
 def brief(text: str) -> str:
@@ -52,6 +54,12 @@ def whole_number(name: str, value: object, minimum: int = 1, maximum: float = ma
     if number > maximum:
         raise refuse(name, value, f"at most {maximum:,}")
     return int(number)
+
+
+def seed_or_fresh(seed: object) -> int:
+    if seed is None:
+        return secrets.randbits(SEED_BITS)
+    return whole_number("seed", seed, minimum=0)
 
 
 def non_negative(name: str, value: object) -> float:

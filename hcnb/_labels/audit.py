@@ -1,11 +1,9 @@
-"""The sequential audit of any loss in [0, 1]: its bounds, its verdict and its sentence."""
+"""The sequential audit of any loss in [0, 1]."""
 
 import math
-import secrets
 from collections.abc import Iterable, Mapping
-from decimal import ROUND_FLOOR
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -19,24 +17,16 @@ from hcnb._checks import (
     check_same_order,
     index_of,
     probability,
-    warn_caller,
+    seed_or_fresh,
     whole_number,
 )
 from hcnb._files import Location
-from hcnb._labels import weights
-from hcnb._labels.items import Items, is_default
-from hcnb._labels.ledger import AUDIT_FORMAT, Answer, Ledger, Loss
+from hcnb._labels import sentences, weights
+from hcnb._labels.findings import Findings, Setup
+from hcnb._labels.items import Items, is_default, warn_of_unused_index
+from hcnb._labels.ledger import AUDIT_FORMAT, Answer, Ledger
 from hcnb._labels.order import Order, Weights, draw_order
 from hcnb._labels.plan import checked_confidence
-from hcnb._labels.requirements import ErrorRow, Group, Losses, Row
-
-
-class Findings(NamedTuple):
-    """What the labels say at one revision of the ledger. Each row computes its bounds on demand."""
-
-    revision: int
-    overall: ErrorRow
-    rows: list[Row]  # one for each requirement in each group
 
 
 class Audit:
@@ -67,7 +57,7 @@ class Audit:
     (0.0383, 100, 'certified')
     """
 
-    _findings: Findings | None = None
+    _latest: Findings | None = None
 
     def __init__(
         self,
@@ -88,7 +78,7 @@ class Audit:
         self._fix_settings(targets, delta, seed, is_known, item_weights)
 
     def _start_ledger(self, confidence: ArrayLike, ids: Any) -> np.ndarray:
-        """Returns the confidences, as checked numbers."""
+        """Start an empty ledger for these items, and return their confidences as numbers."""
         scores = checked_confidence(confidence)
         check_same_order(confidence=confidence, ids=ids)
         if ids is None:
@@ -98,7 +88,7 @@ class Audit:
 
     def _known_mask(self) -> np.ndarray:
         is_known = np.zeros(self._ledger.items.size, bool)
-        is_known[[at for at, answer in self._ledger.answers.items() if answer is not None]] = True
+        is_known[self._ledger.labelled()] = True
         return is_known
 
     def _fix_settings(
@@ -110,7 +100,8 @@ class Audit:
         item_weights: Weights,
         predictions: np.ndarray | None = None,
     ) -> None:
-        seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
+        """Draw the random order, and store it with all else that must precede the labels."""
+        seed = seed_or_fresh(seed)
         bets = weights.bets_for(targets["error"] if targets.keys() == {"error"} else None)
         self._ledger.settings = {
             "targets": targets,
@@ -127,13 +118,13 @@ class Audit:
         audit._ledger = ledger
         return audit
 
-    @property
-    def _settings(self) -> dict[str, Any]:
-        return self._ledger.settings
-
     @cached_property
+    def _setup(self) -> Setup:
+        return Setup(self._ledger)
+
+    @property
     def _order(self) -> Order:
-        return Order.from_content(self._settings["order"], self._settings["known"])
+        return self._setup.order
 
     # Asking and answering
 
@@ -141,13 +132,8 @@ class Audit:
         """The next `count` ids to label, or all that are left. They stay next until answered."""
         count = whole_number("count", count)
         with self._ledger.editing():
-            ahead = self._unanswered(steps=len(self._ledger.answers) + count)
-            return self._ledger.hand_out(ahead[:count].tolist())
-
-    def _unanswered(self, steps: int) -> np.ndarray:
-        """The items with no answer, among the first `steps` of the order."""
-        start = self._order.positions[:steps]
-        return start[~np.isin(start, list(self._ledger.answers))]
+            ahead = self._setup.unanswered(steps=len(self._ledger.answers) + count)
+            return self._ledger.hand_out(ahead[:count])
 
     def record(self, losses: Mapping[Any, Any] | pd.Series, correct: bool = False) -> None:
         """Take losses by id, in any order: booleans for "is wrong", or numbers in [0, 1].
@@ -163,7 +149,7 @@ class Audit:
             )
         with self._ledger.editing():
             batch = self._read_losses("losses", losses)
-            news = {at: loss for at, loss in batch.items() if self._recorded_loss(at) != loss}
+            news = {at: loss for at, loss in batch.items() if self._setup.is_news(at, loss)}
             self._ledger.add(news, correct)
 
     def skip(self, ids: Iterable[Any], correct: bool = False) -> None:
@@ -190,80 +176,48 @@ class Audit:
         numbers = values.astype(float).tolist()
         return self._ledger.merged(source, zip(positions, numbers, strict=True))
 
-    # From answers to losses, and from losses to bounds
-
-    def _loss(self, position: int, answer: Answer) -> float:
-        return math.nan if answer is None else float(answer)
-
-    def _recorded_loss(self, position: int) -> float:
-        return self._loss(position, self._ledger.answers.get(position))
-
-    def _losses(self, answers: Mapping[int, Answer], loss: Loss) -> Losses:
-        values = np.full(self._ledger.items.size, math.nan)
-        values[list(answers)] = [loss(position, answer) for position, answer in answers.items()]
-        return Losses(values, [position for position, answer in answers.items() if answer is None])
-
-    def _find(self, answers: Mapping[int, Answer]) -> Findings:
-        delta = self._settings["delta"]
-        target = self._settings["targets"].get("error")
-        losses = self._losses(answers, self._loss)
-        overall = ErrorRow(Group("all", self._order), "error", target, losses, delta, delta)
-        return Findings(self._ledger.revision, overall, [overall])
+    # What the answers say
 
     def _now(self) -> Findings:
-        self._ledger.refresh()
-        if self._findings is None or self._findings.revision != self._ledger.revision:
-            self._findings = self._find(self._ledger.answers)
-        return self._findings
+        ledger = self._ledger
+        ledger.refresh()
+        if self._latest is None or self._latest.revision != ledger.revision:
+            self._latest = Findings(self._setup, ledger.answers)
+        return self._latest
 
     @property
     def lower(self) -> float:
-        """At most the mean loss on all N items."""
+        """A lower bound on the mean loss over all N items."""
         return self._now().overall.lower
 
     @property
     def upper(self) -> float:
-        """At least the mean loss on all N items."""
+        """An upper bound on the mean loss over all N items."""
         return self._now().overall.upper
 
     @property
     def estimate(self) -> float:
-        """An estimate of that mean loss, and no bound. It is NaN before the first fresh label."""
+        """A guess at the mean loss, with no guarantee. It is NaN before the first fresh label."""
         return self._now().overall.estimate
 
     @property
     def labels(self) -> int:
         """How many items have a label, without those that were known beforehand."""
-        self._ledger.refresh()
-        answers = self._ledger.answers
-        return sum(answers[at] is not None for at in answers.keys() - self._settings["known"])
+        return self._now().labels
 
     @property
     def seed(self) -> int:
-        return int(self._settings["seed"])
+        return self._setup.seed
 
     @property
     def verdict(self) -> str:
         """It is "certified" once every target is met, "refuted" once one is missed, or "open"."""
-        verdicts = {row.verdict for row in self._now().rows}
-        if "refuted" in verdicts:
-            return "refuted"
-        return "open" if "open" in verdicts else "certified"
+        return self._now().verdict
 
     @property
     def labels_needed(self) -> int | None:
-        """Roughly how many more would certify every target. None if one looks out of reach."""
-        verdict = self.verdict
-        if verdict == "certified":
-            return 0
-        if verdict == "refuted" or not self._settings["targets"]:
-            return None
-        open_rows = [row for row in self._now().rows if row.verdict == "open"]
-        last_items = [row.last_needed(row.target) for row in open_rows if row.target]
-        if None in last_items:
-            return None
-        last_step = np.flatnonzero(np.isin(self._order.positions, np.array(last_items)))[-1]
-        return len(self._unanswered(steps=int(last_step) + 1)) or None
+        """Roughly how many more labels would certify every target. None if one seems too hard."""
+        return self._now().labels_needed
 
     def holdout_bound(self, *, independent_sample: bool = False) -> HoldoutBound:
         """Bound the expected loss on unseen data, whenever the audit stops.
@@ -282,138 +236,63 @@ class Audit:
             )
         if not len(self._order.positions):
             raise ValueError("every item was known beforehand: use hcnb.holdout_bound")
-        sample = self._now().overall.sample
-        delta = self._settings["delta"]
-        # Half of delta is for the audit's order, and half for the drawing of the pool.
-        half = delta / 2
-        slack = -math.log(half)
-        most = sample.upper(half)
-        least = sample.lower(half)
-        # The independent sample is the whole pool if the known items were picked from it, and the
-        # other items if the known ones were training data. We cannot tell, so we cover both.
-        sizes = np.array([len(self._order), len(self._order.positions)])
-        highs = (most - np.array([0, sample.known_range[1]])) / sizes
-        lows = (least - np.array([0, sample.known_range[0]])) / sizes
-        means = (sample.estimate() - np.array([0, sample.known_range.mean()])) / sizes
-        uppers = [kl_upper(min(1.0, q), slack / n) for q, n in zip(highs, sizes, strict=True)]
-        lowers = [
-            1 - kl_upper(1 - max(0.0, q), slack / n) for q, n in zip(lows, sizes, strict=True)
-        ]
-        upper = max(uppers)
-        sentence = (
-            f"With probability at least {percent(delta)}% over the pool and the audit's random "
-            f"order, the expected loss on unseen data is at most {rounded(upper)}, whenever the "
-            f"audit stops. This reads {self.labels:,} fresh labels. {self._independence()}"
-        )
-        mean = float(np.nan_to_num(means[np.argmax(uppers)]))
-        return HoldoutBound(upper, mean, sentence, lower=min(lowers))
-
-    def _independence(self) -> str:
-        others = len(self._order.positions)
-        if not self._settings["known"]:
-            return assumption(f"the {others:,} items")
-        return (
-            assumption(f"the {others:,} items that were not known beforehand")
-            + " The known items may all be training data, or may all have been picked from the "
-            "same sample, by confidence for instance. The bound does not hold if they mix the "
-            "two, or if they were picked from the sample and then trained on."
-        )
-
-    # In words
+        return _bound_on_unseen_data(self._now())
 
     def __repr__(self) -> str:
-        return "\n".join([self._guarantee(), *self._notes(), *self._outlook()])
-
-    def _guarantee(self) -> str:
-        losses = self._now().overall.losses.values[list(self._ledger.answers)]
-        quantity = "mean loss" if ((losses > 0) & (losses < 1)).any() else "error"
-        return (
-            f"With probability at least {percent(self._settings['delta'])}% over the audit's "
-            f"random order, the {quantity} on these {len(self._order):,} items is at most "
-            f"{rounded(self.upper)}, whenever the audit stops. {self._labels_sentence()}\n"
-            f"With the same probability, it is at least {rounded(self.lower, ROUND_FLOOR)}."
-        )
-
-    def _labels_sentence(self) -> str:
-        labels = f"{self.labels:,} fresh labels"
-        if self._settings["known"]:
-            labels += f" and {len(self._settings['known']):,} known beforehand"
-        if self._ledger.corrections:
-            labels += f", after {counted(len(self._ledger.corrections), 'correction')}"
-        return f"This reads {labels}, and says nothing about unseen data."
-
-    def _notes(self) -> list[str]:
-        overall = self._now().overall
-        notes = []
-        if overall.losses.skipped:
-            notes.append(
-                "Items that cannot be labelled count against the model in a bound that can "
-                f"certify it: {len(overall.losses.skipped):,}."
-            )
-        gaps = self._unanswered(steps=len(overall.sample.losses))
-        late = [position for position in gaps.tolist() if position in self._ledger.asked]
-        if late:
-            notes.append(
-                "Items that were handed out and passed over count against the model until they "
-                f"are labelled, starting with id {self._ledger.name(late[0])}: {len(late):,}."
-            )
-        in_sequence = np.count_nonzero(~np.isnan(overall.sample.without_stragglers().losses))
-        if in_sequence < self.labels / 2:
-            notes.append(
-                "Most labels are for items far ahead in the audit's random order, and tighten its "
-                "bounds only a little. Labels for the items that `next` gives do far more."
-            )
-        return notes
-
-    def _outlook(self) -> list[str]:
-        if not self._settings["targets"]:
-            return []
-        target = self._settings["targets"]["error"]
-        return [f"The target {target:g} is {self.verdict}. {self._advice()}"]
-
-    def _advice(self) -> str:
-        if self.verdict != "open":
-            return "No more labels are needed."
-        needed = self.labels_needed
-        if needed is None:
-            return f"Certifying it looks out of reach: {self._why_out_of_reach()}."
-        if not self.labels:
-            return f"Even with no errors, certifying it takes about {needed:,} labels."
-        advice = f"Certifying it should take roughly {float(f'{needed:.2g}'):,.0f} more labels"
-        if needed > (len(self._order) - len(self._ledger.answers)) / 2:
-            return f"{advice}, which is most of the pool."
-        return f"{advice}."
-
-    def _why_out_of_reach(self) -> str:
-        findings = self._now()
-        for row in findings.rows:
-            if row.verdict == "open" and row.looks_missed:
-                return f"the labels so far point to about {row.estimate:.2g}{self._of(row)}"
-        if findings.overall.losses.skipped:
-            return "too many items cannot be labelled"
-        return "the labels so far point to about the target itself"
-
-    def _of(self, row: Row) -> str:
-        """Words that say which row a number belongs to, where there are several."""
-        return ""
+        return sentences.describe(self._now())
 
     def to_json(self, path: Location | None = None) -> str:
         """The audit as text for `hcnb.load`. A `path` is replaced only if nothing in it is lost."""
         self._ledger.refresh()
         if path is not None:
-            self._ledger.save_copy(path, self._loss)
+            self._ledger.save_copy(path, self._setup.loss)
         return self._ledger.to_json()
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+def findings_of(audit: Audit) -> Findings:
+    """All that the audit knows now. A report needs more of it than users are offered."""
+    return audit._now()
 
 
-def warn_of_unused_index(name: str, values: Any) -> None:
-    """Without `ids`, items are numbered from 0. A user may take those numbers for the index's."""
-    index = index_of(values)
-    if index is not None and index.inferred_type == "integer" and not is_default(index):
-        warn_caller(
-            f"{name} has an index of its own, but the audit numbers its items from 0. To use the "
-            f"index, pass ids={name}.index. Otherwise pass {name}.to_numpy()."
+def _bound_on_unseen_data(findings: Findings) -> HoldoutBound:
+    setup = findings.setup
+    sample = findings.overall.sample
+    # Half of delta is for the audit's order, and half for the drawing of the pool.
+    half = setup.delta / 2
+    most = sample.upper(half)
+    least = sample.lower(half)
+    estimate = sample.estimate()
+
+    # The independent sample is the whole pool if the known items were picked from it, and the
+    # other items if the known ones were training data. We cannot tell, so we cover both. Each
+    # case has a size, and the least and the most loss that it leaves out.
+    others = len(setup.order.positions)
+    cases = [(len(setup.order), np.zeros(2)), (others, sample.known_range)]
+    uppers = []
+    lowers = []
+    means = []
+    for size, left_out in cases:
+        highest_mean = min(1.0, (most - left_out[1]) / size)
+        lowest_mean = max(0.0, (least - left_out[0]) / size)
+        divergence = -math.log(half) / size
+        uppers.append(kl_upper(highest_mean, divergence))
+        lowers.append(1 - kl_upper(1 - lowest_mean, divergence))
+        means.append((estimate - left_out.mean()) / size)
+    upper = max(uppers)
+    mean = float(np.nan_to_num(means[np.argmax(uppers)]))
+
+    sentence = (
+        f"With probability at least {percent(setup.delta)}% over the pool and the audit's random "
+        f"order, the expected loss on unseen data is at most {rounded(upper)}, whenever the "
+        f"audit stops. This reads {findings.labels:,} fresh labels. "
+    )
+    if setup.known:
+        sentence += assumption(f"the {others:,} items that were not known beforehand")
+        sentence += (
+            " The known items may all be training data, or may all have been picked from the "
+            "same sample, by confidence for instance. The bound does not hold if they mix the "
+            "two, or if they were picked from the sample and then trained on."
         )
+    else:
+        sentence += assumption(f"the {others:,} items")
+    return HoldoutBound(upper, mean, sentence, lower=min(lowers))

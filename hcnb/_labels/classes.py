@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hcnb._checks import as_array, brief, refuse
+from hcnb._checks import brief, refuse
 from hcnb._labels.items import plain
 from hcnb._labels.ledger import CANNOT_LABEL, Answer, Ledger, shown
 
@@ -42,28 +42,6 @@ def class_name(value: Any) -> ClassName | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value
-
-
-def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[ClassName]]:
-    """Each item's class as a number, and the classes in that numbering."""
-    if hasattr(predictions, "detach"):
-        predictions = as_array(source, predictions)
-    if isinstance(predictions, list | tuple):
-        predictions = pd.Series([plain(value) for value in predictions], dtype=object)
-    if isinstance(predictions, pd.DataFrame | range):
-        predictions = np.asarray(predictions)
-    shape = tuple(getattr(predictions, "shape", ()))
-    if not shape or shape[1:] not in ((), (1,)):
-        raise ValueError(
-            f"{source} has shape {shape}: it needs one predicted class for each item, and no scores"
-        )
-    column = pd.Series(predictions[:, 0] if len(shape) == 2 else predictions)
-    codes, values = pd.factorize(column, use_na_sentinel=False)
-    names = [class_name(value) for value in values]
-    if None in names:
-        position = int((codes == names.index(None)).argmax())
-        raise ValueError(f"{source} has no class at position {position}: it needs a text or number")
-    return codes, [name for name in names if name is not None]
 
 
 def as_number(text: str) -> Decimal | str:
@@ -133,6 +111,11 @@ class Classes:
         alike = self._by_loose_spelling.get(loose_spelling(name), [])
         return alike[0] if len(alike) == 1 else None
 
+    def name_of(self, label: Any, otherwise: Any = None) -> Any:
+        """The name of the class that `number_of` finds, or `otherwise` if it finds none."""
+        number = self.number_of(label)
+        return otherwise if number is None else self.names[number]
+
 
 def read_pool_labels(
     source: str, pairs: list[tuple[int, Any]], ledger: Ledger, correct: bool = False
@@ -181,8 +164,7 @@ def read_pool_labels(
 def _class_meant(label: Any, declared: Classes, are_names: bool) -> Any:
     """The label as the ledger keeps it, or None if it is not a class."""
     if declared.names:
-        number = declared.number_of(label)
-        return None if number is None else declared.names[number]
+        return declared.name_of(label)
     name = None if is_cannot_label(label) else class_name(label)
     if isinstance(name, str):
         return spelling(name).strip() if are_names else None

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from hcnb._checks import as_array, brief, refuse
+from hcnb._checks import as_array, brief, index_of, refuse, warn_caller
 
 Id = int | str
 _BLOCK = 100_000  # ids; one block at a time is in memory as Python objects
@@ -129,6 +129,16 @@ def _read_block(text: str) -> list[Id]:
 def is_default(index: pd.Index) -> bool:
     """Whether it is 0, 1, 2 and so on, which pandas uses where nobody gave an index."""
     return index.equals(pd.RangeIndex(len(index)))
+
+
+def warn_of_unused_index(name: str, values: Any) -> None:
+    """Without `ids`, items are numbered from 0. A user may take those numbers for the index's."""
+    index = index_of(values)
+    if index is not None and index.inferred_type == "integer" and not is_default(index):
+        warn_caller(
+            f"{name} has an index of its own, but the audit numbers its items from 0. To use the "
+            f"index, pass ids={name}.index. Otherwise pass {name}.to_numpy()."
+        )
 
 
 def plain(value: Any) -> Any:

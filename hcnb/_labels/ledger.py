@@ -89,6 +89,9 @@ class Ledger:
         found = dict(zip(others, self.items.ids_at(others), strict=True))
         return [found[at] if at in found else self.asked[at] for at in positions]
 
+    def by_id(self, by_position: Mapping[int, Any]) -> dict[Id, Any]:
+        return dict(zip(self.ids(list(by_position)), by_position.values(), strict=True))
+
     def name(self, position: int) -> str:
         return shown(self.ids([position])[0])
 
@@ -167,6 +170,10 @@ class Ledger:
                 )
         return batch
 
+    def labelled(self) -> list[int]:
+        """The items that have a label or a loss."""
+        return [position for position, answer in self.answers.items() if answer is not None]
+
     def corrected(self) -> set[int]:
         """The items whose label was ever corrected or withdrawn."""
         return {correction["position"] for correction in self.corrections}
@@ -219,6 +226,11 @@ class Ledger:
             "purpose, pass correct=True (--correct on the command line)",
             self.ids(changed),
         )
+
+    def set_classes(self, classes: list[Any]) -> None:
+        if classes != self.classes:
+            self.classes = classes
+            self.is_saved = False
 
     # The file
 

@@ -1,7 +1,6 @@
 """The fixed audit: a bound on a frozen classifier's error over a pool, from a few fresh labels."""
 
 import hashlib
-import secrets
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -18,6 +17,7 @@ from hcnb._checks import (
     index_of,
     probability,
     refuse,
+    seed_or_fresh,
     warn_if_shuffled,
     whole_number,
 )
@@ -199,7 +199,7 @@ def plan_audit(
     0.036
     """
     budget = whole_number("budget", budget, maximum=MAX_LABELS)
-    seed = secrets.randbits(53) if seed is None else whole_number("seed", seed, minimum=0)
+    seed = seed_or_fresh(seed)
     scores = checked_confidence(confidence)
     check_same_order(confidence=confidence, labelled=labelled)
     warn_if_shuffled("confidence", confidence)

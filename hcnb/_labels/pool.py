@@ -24,13 +24,13 @@ from hcnb._checks import (
     whole_number,
 )
 from hcnb._files import Location
-from hcnb._labels.audit import counted
 from hcnb._labels.classes import Classes, read_pool_labels
 from hcnb._labels.items import Id, Items, is_default, plain
 from hcnb._labels.learner import HOW_TO_CORRECT, Fit, Learner, agree_only_by_chance
 from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger, shown
 from hcnb._labels.plan import MAX_LABELS
 from hcnb._labels.rounds import Goal, Outcome, Rounds, Rule, Run
+from hcnb._labels.sentences import counted
 from hcnb._progress import progress
 
 _AUDIT_SHARE = 0.35  # of a budget

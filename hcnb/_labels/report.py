@@ -5,7 +5,7 @@ import html
 import io
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -14,13 +14,15 @@ import numpy as np
 
 from hcnb import __version__
 from hcnb._files import write_text
-from hcnb._labels.audit import Audit
-from hcnb._labels.classifier import ClassifierAudit
+from hcnb._labels import sentences
+from hcnb._labels.audit import Audit, findings_of
+from hcnb._labels.findings import Findings
 from hcnb._labels.ledger import CANNOT_LABEL
 from hcnb._labels.requirements import SIGNS, Row
 
 _MAX_PLOTS = 12
 _PLOT_POINTS = 25
+_AXIS_OVERHANG = 0.002  # beyond 0 and 1, so that a curve along either stays in view
 _BOUND_COLOUR = "#0072B2"
 _TARGET_COLOUR = "#D55E00"
 _VERDICTS = {
@@ -48,45 +50,43 @@ def status(audit: Audit, as_json: bool, independent_sample: bool) -> str:
     unseen = audit.holdout_bound(independent_sample=True) if independent_sample else None
     if not as_json:
         return str(audit) if unseen is None else f"{audit}\nAs a separate claim: {unseen}"
-    facts = summary(audit)
+    facts = _summary(findings_of(audit))
     if unseen is not None:
         facts["unseen_upper"] = unseen.upper
     return json.dumps(facts)
 
 
-def summary(audit: Audit) -> dict[str, Any]:
+def _summary(findings: Findings) -> dict[str, Any]:
     """Everything that the page says, as JSON can hold it."""
-    ledger = audit._ledger
-    findings = audit._now()
-    targets = ledger.settings["targets"]
-    model = audit if isinstance(audit, ClassifierAudit) else None
-    groups = model._model["groups"] if model else None
-    numbers = {"upper": audit.upper, "lower": audit.lower, "estimate": audit.estimate}
+    setup = findings.setup
+    ledger = setup.ledger
+    overall = findings.overall
+    numbers = {"upper": overall.upper, "lower": overall.lower, "estimate": overall.estimate}
     return {
         **_without_nan(numbers),
-        "labels": audit.labels,
-        "verdict": audit.verdict,
-        "labels_needed": audit.labels_needed,
+        "labels": findings.labels,
+        "verdict": findings.verdict,
+        "labels_needed": findings.labels_needed,
         "table": [_without_nan(row.as_dict()) for row in findings.rows],
-        "guarantee": audit._guarantee(),
-        "notes": audit._notes(),
+        "guarantee": sentences.guarantee(findings),
+        "notes": sentences.notes(findings),
         "assumptions": _ASSUMPTIONS,
         "corrections": [
-            {name: change[name] for name in ("id", "before", "after")}
+            {"id": change["id"], "before": change["before"], "after": change["after"]}
             for change in ledger.corrections
         ],
-        "require": [f"{metric}{SIGNS[metric]}{target}" for metric, target in targets.items()],
-        "positive": model._positive if model else None,
-        "by": groups["columns"] if groups else [],
+        "require": [f"{name}{SIGNS[name]}{target}" for name, target in setup.targets.items()],
+        "positive": setup.positive,
+        "by": setup.model["groups"]["columns"] if setup.has_groups else [],
         "classes": ledger.classes,
-        "delta": ledger.settings["delta"],
-        "seed": audit.seed,
+        "delta": setup.delta,
+        "seed": setup.seed,
         "items": ledger.items.size,
-        "known": len(ledger.settings["known"]),
-        "cannot_label": len(findings.overall.losses.skipped),
+        "known": len(setup.known),
+        "cannot_label": len(overall.losses.skipped),
         "pending": len(ledger.asked.keys() - ledger.answers.keys()),
         "ids_digest": ledger.items.digest,
-        "predictions_digest": model._predictions_digest if model else None,
+        "predictions_digest": setup.predictions_digest if setup.model else None,
     }
 
 
@@ -98,58 +98,57 @@ def _without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_page(audit: Audit, page: Path) -> None:
+    findings = findings_of(audit)
+    audit_file = findings.setup.ledger.file
     is_html = page.suffix.lower() in (".html", ".htm")
-    if page.is_file() and (not is_html or page.samefile(audit._ledger.file or page)):
+    if page.is_file() and (not is_html or page.samefile(audit_file or page)):
         raise ValueError(f"{page} already holds something else than a report: choose a new name")
-    facts = summary(audit)
-    rows = audit._now().rows
+    facts = _summary(findings)
+    meaning = _VERDICTS[findings.verdict]
+    if not facts["require"]:
+        meaning = "No requirement was set."
+    elif findings.verdict == "open":
+        meaning += f" {sentences.advice(findings)}"
     template = Template(Path(__file__).with_name("report.html").read_text("utf-8"))
-    verdict = _VERDICTS[facts["verdict"]] if facts["require"] else "No requirement was set."
-    advice = [audit._advice()] if facts["require"] and facts["verdict"] == "open" else []
     text = template.substitute(
-        verdict=facts["verdict"],
-        meaning=html.escape(" ".join([verdict, *advice])),
-        table=_table([row.as_texts() for row in rows]),
-        definitions=_paragraphs([_definitions(rows, facts["positive"])]),
-        guarantee=_paragraphs([facts["guarantee"], *facts["notes"]]),
-        plots=_plots(audit),
-        assumptions="".join(f"<li>{html.escape(text)}</li>" for text in _ASSUMPTIONS),
+        verdict=findings.verdict,
+        meaning=html.escape(meaning),
+        table=_table([row.as_texts() for row in findings.rows]),
+        definitions=_tagged("p", _definitions(findings)),
+        guarantee=_tagged("p", facts["guarantee"], *facts["notes"]),
+        plots=_plots(findings),
+        assumptions=_tagged("li", *_ASSUMPTIONS),
         corrections=_corrections(facts["corrections"]),
         identity=_identity(facts),
     )
     write_text(page, text)
 
 
-def _paragraphs(texts: Iterable[str]) -> str:
-    return "".join(f"<p>{html.escape(text)}</p>" for text in texts)
+def _tagged(tag: str, *texts: object) -> str:
+    """Each text, escaped, in an HTML element of its own."""
+    return "".join(f"<{tag}>{html.escape(str(text))}</{tag}>" for text in texts)
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> str:
-    head = "".join(f"<th>{html.escape(name.capitalize())}</th>" for name in rows[0])
+    """A cell is None only in a correction, where the item cannot be labelled."""
+    head = _tagged("th", *map(str.capitalize, rows[0]))
     body = ""
     for row in rows:
-        cells = "".join(f"<td>{html.escape(str(value))}</td>" for value in row.values())
-        body += f'<tr class="{row.get("verdict", "")}">{cells}</tr>\n'
+        cells = [CANNOT_LABEL if value is None else value for value in row.values()]
+        body += f'<tr class="{row.get("verdict", "")}">{_tagged("td", *cells)}</tr>\n'
     return f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
 
 
-def _definitions(rows: Sequence[Row], positive: Any) -> str:
-    metrics = dict.fromkeys(row.metric for row in rows)
-    sentences = [_METRICS[metric] for metric in metrics]
-    if metrics.keys() != {"error"}:
-        sentences.insert(0, f"An item is flagged if it is predicted as {positive!r}.")
-    return " ".join([*sentences, "An estimate is a best guess, and carries no guarantee."])
+def _definitions(findings: Findings) -> str:
+    metrics = dict.fromkeys(row.metric for row in findings.rows)
+    texts = [_METRICS[metric] for metric in metrics]
+    if not findings.setup.is_only_about_error:
+        texts.insert(0, f"An item is flagged if it is predicted as {findings.setup.positive!r}.")
+    return " ".join([*texts, "An estimate is a best guess, and carries no guarantee."])
 
 
 def _corrections(changes: Sequence[Mapping[str, Any]]) -> str:
-    if not changes:
-        return _paragraphs(["No label was corrected or withdrawn."])
-    return _table(
-        [
-            {name: CANNOT_LABEL if value is None else value for name, value in change.items()}
-            for change in changes
-        ]
-    )
+    return _table(changes) if changes else _tagged("p", "No label was corrected or withdrawn.")
 
 
 def _identity(facts: Mapping[str, Any]) -> str:
@@ -169,52 +168,61 @@ def _identity(facts: Mapping[str, Any]) -> str:
         "Version of hcnb": __version__,
     }
     return "".join(
-        f"<dt>{name}</dt><dd>{html.escape(str(value))}</dd>\n"
+        f"<dt>{name}</dt>{_tagged('dd', value)}\n"
         for name, value in values.items()
         if value is not None
     )
 
 
-def _plots(audit: Audit) -> str:
-    """Each row's bounds, replayed as the labels come in the audit's order."""
-    rows = audit._now().rows
+def _plots(findings: Findings) -> str:
+    """A plot for each row, of its bounds against the number of labels."""
+    rows = findings.rows
     defined = [place for place, row in enumerate(rows) if not row.is_undefined]
-    if not (audit.labels and defined):
-        return _paragraphs(["There is nothing to plot yet."])
-    shown = sorted(sorted(defined, key=lambda at: rows[at].verdict == "certified")[:_MAX_PLOTS])
+    if not findings.labels or not defined:
+        return _tagged("p", "There is nothing to plot yet.")
+    certified_last = sorted(defined, key=lambda place: rows[place].verdict == "certified")
+    shown = sorted(certified_last[:_MAX_PLOTS])
+    labels, bounds = _replay(findings, shown)
 
-    answers = audit._ledger.answers
-    order = audit._order
-    answered = order.positions[np.isin(order.positions, list(answers))].tolist()
-    labels = []
-    bounds = []
-    passed: dict[int, set[tuple[str, float]]] = {place: set() for place in shown}
-    for count in np.unique(np.linspace(0, len(answered), _PLOT_POINTS).astype(int)):
-        early = {at: answers[at] for at in [*order.known.tolist(), *answered[:count]]}
-        then = audit._find(early).rows
-        for place in shown:
-            then[place].passed = passed[place]
-        labels.append(sum(answers[at] is not None for at in answered[:count]))
-        bounds.append([(then[place].lower, then[place].upper) for place in shown])
-
-    figures = []
-    for place, curves in zip(shown, np.transpose(bounds, (1, 2, 0)), strict=True):
+    figures = ""
+    for place in shown:
         row = rows[place]
         # Users' names go into the caption, where they are plain text, and never into the picture.
-        caption = html.escape(f"{row.metric}, in the group {row.group.name}")
-        if len({each.group for each in rows}) == 1:
-            caption = row.metric
-        image = base64.b64encode(_svg(labels, curves, row)).decode()
-        figures.append(
+        caption = row.metric
+        if rows[0].group is not rows[-1].group:
+            caption += html.escape(f", in the group {row.group.name}")
+        image = base64.b64encode(_svg(labels, np.transpose(bounds[place]), row)).decode()
+        figures += (
             f'<figure><figcaption>{caption}</figcaption><img alt="The bounds on {caption}" '
             f'src="data:image/svg+xml;base64,{image}"></figure>\n'
         )
-    text = f'<div class="plots">{"".join(figures)}</div>'
+    text = f'<div class="plots">{figures}</div>'
     if len(shown) < len(defined):
-        text += _paragraphs(
-            [f"These are {len(shown)} of the rows, with any that are not certified first."]
-        )
+        note = f"These are {len(shown)} of the rows, with any that are not certified first."
+        text += _tagged("p", note)
     return text
+
+
+def _replay(findings: Findings, places: list[int]) -> tuple[list[int], dict[int, list[Any]]]:
+    """Take the answers again in the audit's order, and stop at intervals.
+
+    Return the number of labels at each stop, and the bounds there of the rows at these `places`.
+    """
+    setup = findings.setup
+    positions = setup.order.positions
+    answered = positions[np.isin(positions, list(findings.answers))].tolist()
+    labels = []
+    bounds: dict[int, list[Any]] = {place: [] for place in places}
+    passed: dict[int, set[tuple[str, float]]] = {place: set() for place in places}
+    for count in np.unique(np.linspace(0, len(answered), _PLOT_POINTS).astype(int)):
+        early = {at: findings.answers[at] for at in setup.known + answered[:count]}
+        earlier = Findings(setup, early)
+        labels.append(earlier.labels)
+        for place in places:
+            row = earlier.rows[place]
+            row.passed = passed[place]
+            bounds[place].append((row.lower, row.upper))
+    return labels, bounds
 
 
 def _svg(labels: Sequence[int], curves: np.ndarray, row: Row) -> bytes:
@@ -232,9 +240,11 @@ def _svg(labels: Sequence[int], curves: np.ndarray, row: Row) -> bytes:
     if row.target:
         axes.axhline(row.target, color=_TARGET_COLOUR, linestyle="--", label="Target")
         later.append(row.target)
-    margin = 0.1 * (max(later) - min(later)) or 0.01
+    bottom = min(later)
+    top = max(later)
+    margin = 0.1 * (top - bottom) if top > bottom else 0.01
     axes.set(xlabel="Fresh labels", ylabel=row.metric, xlim=(0, labels[-1]))
-    axes.set_ylim(max(-0.002, min(later) - margin), min(1.002, max(later) + margin))
+    axes.set_ylim(max(-_AXIS_OVERHANG, bottom - margin), min(1 + _AXIS_OVERHANG, top + margin))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     picture = io.BytesIO()

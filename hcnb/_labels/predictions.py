@@ -1,0 +1,139 @@
+"""Reading and checking what a user says about a classifier: its predictions, and their groups."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hcnb._bounds.holdout import read_groups
+from hcnb._checks import as_array, brief, check_same_order, index_of, refuse, warn_caller
+from hcnb._labels.classes import Classes, ClassName, class_name
+from hcnb._labels.items import Items, is_default, pack, plain, unpack, warn_of_unused_index
+from hcnb._labels.ledger import Ledger, shown
+from hcnb._labels.order import indices_by_part
+
+MAX_GROUPS = 1000
+
+
+def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[ClassName]]:
+    """Return each item's class as a number, and the name that each number stands for."""
+    if hasattr(predictions, "detach"):
+        predictions = as_array(source, predictions)
+    if isinstance(predictions, list | tuple):
+        predictions = pd.Series([plain(value) for value in predictions], dtype=object)
+    if isinstance(predictions, pd.DataFrame | range):
+        predictions = np.asarray(predictions)
+    shape = tuple(getattr(predictions, "shape", ()))
+    if not shape or shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"{source} has shape {shape}: it needs one predicted class for each item, and no scores"
+        )
+    column = pd.Series(predictions[:, 0] if len(shape) == 2 else predictions)
+    codes, values = pd.factorize(column, use_na_sentinel=False)
+    names = [class_name(value) for value in values]
+    if None in names:
+        position = int((codes == names.index(None)).argmax())
+        raise ValueError(f"{source} has no class at position {position}: it needs a text or number")
+    return codes, [name for name in names if name is not None]
+
+
+def check_alignment(predictions: Any, confidence: Any, ids: Any, groups: Any, items: Items) -> None:
+    """The arguments are matched by position. Refuse a pandas index that contradicts that."""
+    check_same_order(predictions=predictions, confidence=confidence)
+    check_same_order(predictions=predictions, ids=ids)
+    check_same_order(predictions=predictions, groups=groups)
+    if ids is None and index_of(confidence) is None:
+        warn_of_unused_index("predictions", predictions)
+    for name, values in {"predictions": predictions, "groups": groups}.items():
+        index = index_of(values)
+        if index is None or index.equals(index_of(ids)):
+            continue
+        if items.are_reordered_in(index):
+            raise ValueError(
+                f"{name} is indexed by the ids, but in another order: pass {name}.loc[ids]"
+            )
+
+
+def number_of_positive(positive: Any, names: Classes) -> int | None:
+    if positive is None:
+        return None
+    name = class_name(positive)
+    if name is None:
+        raise refuse("positive", positive, "one class, as a text or a number")
+    number = names.number_of(name)
+    if number is not None:
+        return number
+    if len(names.names) > 1:
+        raise ValueError(
+            f"the positive class {shown(name)} is not one of the classes "
+            f"{brief(repr(names.names))}. If it is spelt right and the model never predicts it, "
+            "list it in classes= (--class on the command line)"
+        )
+    return names.add(name)  # a model that flags nothing has only the other class
+
+
+def checked_groups(groups: Any, size: int) -> tuple[dict[str, Any] | None, list[np.ndarray]]:
+    """Return the groups as the ledger keeps them, and the positions in each. Both go by name."""
+    if groups is None:
+        return None, [np.arange(size)]
+    codes, names = read_groups(groups, size, MAX_GROUPS)
+    by_name = np.argsort([str(name) for name in names], kind="stable")
+    group_of = by_name.argsort()[codes]
+    # The names go through JSON now, so that they are the same before and after a save.
+    as_json = json.dumps(names[by_name].tolist(), default=lambda name: str(plain(name)))
+    columns = getattr(groups, "columns", [getattr(groups, "name", None)])
+    stored = {
+        "columns": [column for column in columns if isinstance(column, str)],
+        "names": json.loads(as_json),
+        "of": pack(group_of),
+    }
+    return stored, indices_by_part(unpack(stored["of"]), len(names))
+
+
+def read_other_predictions(predictions: Any, ledger: Ledger) -> np.ndarray:
+    """Return another model's class number for each item, or -1 for a class that the audit lacks."""
+    source = "other_predictions"
+    positions = None
+    if _is_by_id(predictions, ledger):
+        predictions = pd.Series(predictions)
+        positions = ledger.positions(source, predictions.index.tolist())
+    codes, names = read_predictions(source, predictions)
+    size = ledger.items.size
+    if len(codes) != size or (positions is not None and len(set(positions)) != size):
+        raise ValueError(f"{source} needs one class for each of the audit's {size:,} items")
+    ledger.refresh()
+    classes = Classes(ledger.classes)
+    numbers = [classes.number_of(name) for name in names]
+    if set(numbers) == {None}:
+        raise ValueError(
+            f"{source} has classes like {shown(names[0])}, and none of the audit's, which are "
+            f"{brief(repr(classes.names))}: spell them alike"
+        )
+    other = np.array([-1 if number is None else number for number in numbers])[codes]
+    return other if positions is None else other[np.argsort(positions)]
+
+
+def _is_by_id(predictions: Any, ledger: Ledger) -> bool:
+    """Whether the predictions carry ids. Otherwise they must be in the order of the items."""
+    if isinstance(predictions, Mapping):
+        return True
+    index = index_of(predictions)
+    if isinstance(predictions, pd.Series) and not is_default(index):
+        return True
+    source = ledger.settings["model"]["source"]
+    if source and source["is_reordered"]:
+        raise ValueError(
+            "hcnb audit start sorted these items by id, so other_predictions must carry ids: "
+            "pass pd.Series(predictions, index=ids)"
+        )
+    if index is None or ledger.items.are_numbered:
+        return False
+    first_and_last = [0, len(index) - 1]
+    if -1 not in ledger.items.find(first_and_last):
+        warn_caller(
+            "other_predictions has pandas's default index, so it is read in the order of the "
+            "audit's items. If that index holds their ids, pass .to_dict()."
+        )
+    return False
