@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hcnb._checks import brief, refuse
+from hcnb._checks import refuse
 from hcnb._labels.items import plain
-from hcnb._labels.ledger import CANNOT_LABEL, Answer, Ledger, shown
+from hcnb._labels.ledger import CANNOT_LABEL
 
 ClassName = str | int | float | bool
-_STRAY_NUMBERS = 0.1  # the share of a first batch of names that may be numbers
 
 
 def is_blank(label: Any) -> bool:
@@ -115,57 +114,3 @@ class Classes:
         """The name of the class that `number_of` finds, or `otherwise` if it finds none."""
         number = self.number_of(label)
         return otherwise if number is None else self.names[number]
-
-
-def read_pool_labels(
-    source: str, pairs: list[tuple[int, Any]], ledger: Ledger, correct: bool = False
-) -> tuple[dict[int, Answer], list[str]]:
-    """The good labels by position, and a message for each bad one.
-
-    A pool has no predictions to learn its classes from. Unless they were declared, its labels are
-    all names or all numbers, like the earlier ones.
-    """
-    declared = Classes(ledger.classes)
-    pairs = [(position, plain(label)) for position, label in pairs]
-    replaced = dict(pairs) if correct else {}
-    earlier = [
-        at for at, label in ledger.answers.items() if label is not None and at not in replaced
-    ]
-    if earlier:
-        are_names = isinstance(ledger.answers[earlier[0]], str)
-    else:  # a text among numbers, such as "?", is far commoner than a number among names
-        numbers = sum(isinstance(class_name(label), int) for _, label in pairs)
-        are_names = numbers < _STRAY_NUMBERS * len(pairs)
-    allowed = "a class name" if are_names else "a class index, from 0"
-    if declared.names:
-        allowed = f"one of the classes {brief(repr(declared.names))}"
-    elif earlier:
-        allowed += (
-            f", since item {earlier[0]} has the label {shown(ledger.answers[earlier[0]])}. If the "
-            "earlier labels are wrong, correct them all at once. classes= refuses such slips"
-        )
-
-    batch: dict[int, Answer] = {}
-    problems = []
-    disputed = set()
-    for position, label in pairs:
-        name = _class_meant(label, declared, are_names)
-        if name is None and not is_cannot_label(label):
-            problems.append(
-                f"{source}, for item {position}, gives the label {shown(label)}: "
-                f"it must be {allowed}"
-            )
-        elif batch.setdefault(position, name) != name:
-            problems.append(f"{source} gives item {position} two different labels")
-            disputed.add(position)
-    return {at: label for at, label in batch.items() if at not in disputed}, problems
-
-
-def _class_meant(label: Any, declared: Classes, are_names: bool) -> Any:
-    """The label as the ledger keeps it, or None if it is not a class."""
-    if declared.names:
-        return declared.name_of(label)
-    name = None if is_cannot_label(label) else class_name(label)
-    if isinstance(name, str):
-        return spelling(name).strip() if are_names else None
-    return int(name) if isinstance(name, int) and name >= 0 and not are_names else None

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from hcnb._checks import as_array, refuse, warn_caller
@@ -14,8 +13,7 @@ from hcnb._labels.ledger import shown
 
 Fit = Callable[[np.ndarray, np.ndarray], ArrayLike]
 HOW_TO_CORRECT = "correct it with hcnb.Pool(..., path=...).add({item: label}, correct=True)"
-_LEAST_KAPPA = 0.15  # Cohen's: the share of the disagreements by chance that do not occur
-_LEAST_DISAGREEMENTS = 50  # by chance; fewer tell nothing
+_LOWEST_SCORE = -1e300  # stands for the logarithm of 0, which would make a margin NaN
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Learner:
     declared: Sequence[Any]  # the classes, if the user listed them
 
     def scores(self, labels: Mapping[int, Any]) -> tuple[np.ndarray, list[Any]]:
-        """Every item's scores after training on `labels`, and the class of each column."""
+        """Train on `labels`. Return every item's scores, and the class of each column."""
         if not callable(self.fit):
             raise refuse("fit", self.fit, "a function, now that the classifier has to be trained")
         seen = list(dict.fromkeys(labels.values()))
@@ -52,6 +50,7 @@ class Learner:
         try:
             scores = self.fit(np.array(list(labels), np.int64), numbers.copy())
         except IndexError as error:
+            # An error that quotes the largest class number is probably about that number.
             if numbers.max() < 2 or str(numbers.max()) not in str(error):
                 raise
             raise ValueError(f"fit fails with '{error}'. {self._suspect(labels, names)}") from error
@@ -67,15 +66,16 @@ class Learner:
             raise ValueError(message)
         if scores.dtype.kind not in "biuf" or not (scores < np.inf).all():
             raise ValueError("fit returns NaN, infinity or something else than numbers as scores")
-        scores = np.maximum(scores, -1e300, dtype=float)  # a copy, with no logarithm of 0
+        scores = np.maximum(scores, _LOWEST_SCORE, dtype=float)  # a copy, which we may change
         if not names:
             return scores, list(range(scores.shape[1]))
-        scores[:, len(names) :] = -1e300  # a column without a name cannot be predicted
+        scores[:, len(names) :] = _LOWEST_SCORE  # a column without a name cannot be predicted
         return scores, names
 
     def _suspect(self, labels: Mapping[int, Any], names: list[Any]) -> str:
-        """Names the item whose label most likely gives `fit` one class too many."""
+        """Name the item whose label most likely gives `fit` one class too many."""
         counts = Counter(labels.values())
+        # A slip is likeliest in the rarest name, or in the largest number.
         odd = min(counts, key=counts.__getitem__) if names else max(counts)
         item = next(item for item, label in labels.items() if label == odd)
         advice = f"Item {item} has the label {shown(odd)}. If that is a slip, {HOW_TO_CORRECT}."
@@ -95,11 +95,3 @@ def _numbers(labels: Mapping[int, Any], names: list[Any]) -> np.ndarray:
                 f"it there, or {HOW_TO_CORRECT}"
             )
     return np.array([number_of[label] for label in labels.values()], np.int64)
-
-
-def agree_only_by_chance(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two classifiers' predictions look as if they were about different items."""
-    alike = pd.Series(first).value_counts().mul(pd.Series(second).value_counts(), fill_value=0)
-    by_chance = len(first) - alike.sum() / max(1, len(first))
-    disagreements = np.count_nonzero(first != second)
-    return by_chance >= _LEAST_DISAGREEMENTS and disagreements > (1 - _LEAST_KAPPA) * by_chance

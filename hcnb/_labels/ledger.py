@@ -102,17 +102,17 @@ class Ledger:
         self.is_saved = False
 
     def read_by_id(
-        self,
-        source: str,
-        given: Any,
-        what: str,
-        locate: Callable[[str, list[Any]], list[int]] | None = None,
+        self, source: str, given: Any, what: str, locate: Callable[..., list[int]] = positions
     ) -> list[tuple[int, Any]]:
-        """The positions and values in a user's mapping or Series. `locate` finds the positions."""
+        """Return a position and a value for each entry of a user's mapping or Series.
+
+        Messages call the argument `source`, and its values `what`. A pool reads its keys in its own
+        way, and passes a `locate` that stands in for `positions`.
+        """
         if not isinstance(given, Mapping | pd.Series):
             raise ValueError(f"{source} is a {type(given).__name__}: it must map ids to {what}")
         pairs = list(given.items())
-        positions = (locate or self.positions)(source, [name for name, _ in pairs])
+        positions = locate(self, source, [name for name, _ in pairs])
         if self._may_be_row_numbers(index_of(given), positions):
             warn_caller(
                 f"The index of {source} is taken for ids, but it may only number the rows of a "
@@ -201,7 +201,7 @@ class Ledger:
         """
         changed = [position for position in self.contradictions(batch) if position not in refined]
         if changed and not correct:
-            raise self.refusal({position: batch[position] for position in changed})
+            raise self.refusal(batch, changed)
         for position, name in zip(changed, self.ids(changed), strict=True):
             change = {"before": self.answers[position], "after": batch[position]}
             self.corrections.append({"position": position, "id": name, **change})
@@ -210,9 +210,9 @@ class Ledger:
             self.revision += 1
             self.is_saved = False
 
-    def refusal(self, contradictions: Mapping[int, Answer]) -> RefusedItems:
-        changed = list(contradictions)
-        answer = contradictions[changed[0]]
+    def refusal(self, batch: Mapping[int, Answer], changed: list[int]) -> RefusedItems:
+        """The error for a batch that contradicts the earlier answers of the `changed` items."""
+        answer = batch[changed[0]]
         earlier = self.answers[changed[0]]
         if earlier is None:
             state = "had its label withdrawn"
@@ -231,6 +231,19 @@ class Ledger:
         if classes != self.classes:
             self.classes = classes
             self.is_saved = False
+
+    def run_towards(self, goal: dict[str, Any]) -> dict[str, Any] | None:
+        """A pool's file has one run for each goal that it was ever opened with."""
+        return next((run for run in self.runs if run["goal"] == goal), None)
+
+    def store_run(self, run: dict[str, Any]) -> None:
+        """Add the run, in place of any other towards the same goal."""
+        earlier = self.run_towards(run["goal"])
+        if earlier is None:
+            self.runs.append(run)
+        else:
+            self.runs[self.runs.index(earlier)] = run
+        self.is_saved = False
 
     # The file
 

@@ -1,0 +1,115 @@
+"""How a pool reads labels: by index, by id, or as an oracle's answer."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from hcnb._checks import brief, index_of, refuse, warn_caller, whole_number
+from hcnb._labels.classes import Classes, class_name, is_cannot_label, spelling
+from hcnb._labels.items import Id, is_default, plain
+from hcnb._labels.ledger import Answer, Ledger, shown
+
+_STRAY_NUMBERS = 0.1  # the share of a first batch of names that may be numbers
+
+
+class Batch(NamedTuple):
+    answers: dict[int, Answer]  # the good ones, by position
+    problems: list[str]  # a message for each bad one
+    listed: list[int]  # the positions of both
+
+
+def positions_of(ledger: Ledger, source: str, keys: list[Any]) -> list[int]:
+    """The items that the keys name. A text is read as an id, and an integer as an index."""
+    keys = [plain(key) for key in keys]
+    if ledger.items.have_ids and any(isinstance(key, str) for key in keys):
+        return ledger.positions(source, keys)
+    if ledger.items.have_ids and not ledger.asked.keys() >= set(keys):
+        as_ids = ledger.find(keys)
+        if -1 not in as_ids and as_ids != keys:
+            warn_caller(
+                f"The keys of {source} are read as indices from 0, though they are all among "
+                "the ids too. If they are meant as ids, the result is wrong: give the pool "
+                "its ids as texts, and key the labels by those."
+            )
+    return [whole_number(f"an index of {source}", key, 0, ledger.items.size - 1) for key in keys]
+
+
+def read_batch(ledger: Ledger, source: str, labels: Any, correct: bool = False) -> Batch:
+    """A pool has no predictions to learn its classes from.
+
+    So unless they were declared, its labels must be all names or all numbers, like earlier ones.
+    """
+    pairs = ledger.read_by_id(source, labels, "labels", positions_of)
+    declared = Classes(ledger.classes)
+    replaced = dict(pairs) if correct else {}
+    earlier = [position for position in ledger.labelled() if position not in replaced]
+    if earlier:
+        are_names = isinstance(ledger.answers[earlier[0]], str)
+    else:  # a text among numbers, such as "?", is far commoner than a number among names
+        numbers = sum(isinstance(class_name(label), int) for _, label in pairs)
+        are_names = numbers < _STRAY_NUMBERS * len(pairs)
+    allowed = "a class name" if are_names else "a class index, from 0"
+    if declared.names:
+        allowed = f"one of the classes {brief(repr(declared.names))}"
+    elif earlier:
+        allowed += (
+            f", since item {earlier[0]} has the label {shown(ledger.answers[earlier[0]])}. If the "
+            "earlier labels are wrong, correct them all at once. classes= refuses such slips"
+        )
+
+    answers: dict[int, Answer] = {}
+    problems = []
+    disputed = set()
+    for position, given in pairs:
+        label = plain(given)
+        name = declared.name_of(label) if declared.names else _undeclared_class(label, are_names)
+        if name is None and not is_cannot_label(label):
+            problems.append(
+                f"{source}, for item {position}, gives the label {shown(label)}: "
+                f"it must be {allowed}"
+            )
+        elif answers.setdefault(position, name) != name:
+            problems.append(f"{source} gives item {position} two different labels")
+            disputed.add(position)
+    for position in disputed:
+        del answers[position]
+    return Batch(answers, problems, [position for position, _ in pairs])
+
+
+def _undeclared_class(label: Any, are_names: bool) -> Answer:
+    """The label as the ledger keeps it, or None if it is not a class of the right kind."""
+    name = class_name(label)
+    if are_names and isinstance(name, str) and not is_cannot_label(name):
+        return spelling(name).strip()
+    if not are_names and isinstance(name, int) and name >= 0:
+        return int(name)  # True becomes 1
+    return None
+
+
+def oracle_labels(answer: Any, indices: list[int], ids: list[Id]) -> Mapping[Any, Any] | pd.Series:
+    """An oracle's answer is read by its keys if they name what was asked, and else in order."""
+    if isinstance(answer, pd.DataFrame) and answer.shape[1] == 1:
+        answer = answer.iloc[:, 0]
+    index = index_of(answer)
+    has_own_index = index is not None and not is_default(index)
+    if has_own_index or isinstance(answer, Mapping):
+        keys = [plain(key) for key, _ in answer.items()]
+        if set(keys) <= set(indices):
+            return answer
+        if set(keys) <= set(ids):
+            index_by_id = dict(zip(ids, indices, strict=True))
+            labels = [label for _, label in answer.items()]
+            return pd.Series(labels, [index_by_id[key] for key in keys], dtype=object)
+    if isinstance(answer, Mapping):
+        return answer  # the pool refuses it, and names a wrong key
+    is_sequence = hasattr(answer, "__len__") and not isinstance(answer, str | set | frozenset)
+    if not is_sequence or getattr(answer, "ndim", 1) == 0 or len(answer) != len(indices):
+        raise refuse("oracle's answer", answer, f"{len(indices)} labels, one for each index")
+    if has_own_index:
+        warn_caller(
+            "The index of the oracle's answer does not name the items that were asked, so its "
+            "labels are read in the order of the indices, which is increasing. If that is their "
+            "order, return .to_numpy(). If the index holds ids, pass them as ids=."
+        )
+    return dict(zip(indices, answer if index is None else answer.to_numpy(), strict=True))
