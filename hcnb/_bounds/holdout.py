@@ -4,7 +4,7 @@ import html
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from decimal import ROUND_FLOOR
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from scipy.special import betainccinv
 
 from hcnb._bounds.certificate import percent, rounded
 from hcnb._bounds.concentration import mean_upper
+from hcnb._bounds.groups import indices_by_part, read_groups
 from hcnb._checks import (
     as_array,
     brief,
@@ -117,7 +118,7 @@ def holdout_bound(
 
     check_same_order(losses=losses, groups=groups)
     codes, names = read_groups(groups, len(values), MAX_GROUPS)
-    parts = np.split(values[codes.argsort(kind="stable")], np.bincount(codes).cumsum()[:-1])
+    parts = [values[indices] for indices in indices_by_part(codes, len(names))]
     table = pd.DataFrame([_summary(part, delta / len(names), low, high) for part in parts], names)
     table = table.sort_values("upper", ascending=False, kind="stable")
     worst = table.index.tolist()[0]
@@ -162,41 +163,3 @@ def assumption(points: str) -> str:
         f"This assumes that {points} are independent draws from the same distribution as the "
         "unseen data, and played no part in training or choosing the model."
     )
-
-
-def _group_name(name: Any) -> Any:
-    """A tensor's hash is its id, so it is unwrapped; a date would become a number."""
-    return name.tolist() if hasattr(name, "tolist") and type(name) is not np.datetime64 else name
-
-
-def read_groups(groups: Any, points: int, limit: int) -> tuple[np.ndarray, pd.Index]:
-    """Each point's group as a number, and the groups' names in that numbering."""
-    kind = type(groups).__name__
-    is_listed = isinstance(groups, list | tuple | range | pd.MultiIndex)
-    if is_listed and len(groups) and all(isinstance(part, pd.Series) for part in groups):
-        groups = pd.concat(groups, axis=1)
-    elif is_listed:
-        groups = pd.Series([*map(_group_name, groups)])
-    elif hasattr(groups, "detach") or isinstance(groups, np.ndarray):
-        groups = as_array("groups", groups)
-    shape = tuple(getattr(groups, "shape", ()))
-    if shape[:1] != (points,) or len(shape) > 2 or 0 in shape:
-        raise ValueError(
-            f"groups is a {kind} of shape {shape}: it needs one name for each of the {points:,} "
-            "points, or one row of names"
-        )
-    columns = pd.DataFrame(groups)
-    is_missing = columns.isna().any(axis=1).to_numpy()
-    if is_missing.any():
-        raise ValueError(
-            f"groups is missing at position {is_missing.argmax()}: give that point a group"
-        )
-    if columns.shape[1] == 1:
-        codes, values = pd.factorize(columns.iloc[:, 0])
-        names = pd.Index(values, name="group", tupleize_cols=False)
-    else:
-        codes, values = pd.MultiIndex.from_frame(columns).factorize()
-        names = values.set_names(list(columns))
-    if len(names) > limit:
-        raise ValueError(f"groups has {len(names):,} names: the limit is {limit:,}")
-    return codes, names

@@ -1,4 +1,4 @@
-"""Class names, and which of them a label means however it was typed or saved."""
+"""Class names, and which of them a label means, however it was typed or saved."""
 
 import re
 import unicodedata
@@ -80,7 +80,7 @@ class Classes:
         return number
 
     def add(self, name: ClassName) -> int:
-        """The number of the class with that name, which is new unless there already is one."""
+        """Add the class unless it is already here, and return its number."""
         if spelling(name) in self._by_spelling:
             return self._by_spelling[spelling(name)]
         return self._append(name)
@@ -99,7 +99,10 @@ class Classes:
             self.add(name)
 
     def number_of(self, label: Any) -> int | None:
-        """The class with that name, or else the only one that is the same word or number."""
+        """The number of the class that a label means, or None if that is unclear.
+
+        An exact name wins. Failing that, the label must loosely match one class and no other.
+        """
         name = label if type(label) is str else class_name(label)
         if name is None:
             return None

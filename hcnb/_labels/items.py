@@ -1,4 +1,4 @@
-"""The items of a pool: their ids, and how a file keeps one value for each of millions."""
+"""The items of a pool, their ids, and a compact form for millions of values in a file."""
 
 import base64
 import hashlib
@@ -19,12 +19,16 @@ _BLOCK = 100_000  # ids; one block at a time is in memory as Python objects
 
 
 class Items:
-    """An item's position runs from 0 to size - 1. Its id is the user's name for it."""
+    """An item's position runs from 0 to size - 1. Its id is the user's name for it.
+
+    A file keeps the ids in compressed blocks. Where it has several, they stay compressed after
+    loading, and each is unpacked only while it is read.
+    """
 
     def __init__(self, size: int, ids: pd.Index | None = None) -> None:
         self.size = size
         self.have_ids = ids is not None
-        self._index = pd.RangeIndex(size) if ids is None else ids  # None if only blocks hold them
+        self._index = pd.RangeIndex(size) if ids is None else ids  # None while still compressed
 
     @classmethod
     def checked(cls, ids: Any, size: int) -> Self:
@@ -65,8 +69,7 @@ class Items:
         """The ids as a file keeps them."""
         if not self.have_ids:
             return None
-        texts = (json.dumps(ids).encode() for ids in self._lists())
-        return [base64.b64encode(zlib.compress(text, level=1)).decode() for text in texts]
+        return [_write_block(ids) for ids in self._lists()]
 
     @cached_property
     def digest(self) -> str:
@@ -89,12 +92,12 @@ class Items:
         return len(index) == self.size and bool(index.isin(self._index).all())
 
     def _lists(self) -> Iterator[list[Id]]:
-        for start in range(0, self.size, _BLOCK):
-            yield self._list(start // _BLOCK)
+        return map(self._list, range(math.ceil(self.size / _BLOCK)))
 
     def _list(self, block: int) -> list[Id]:
-        if self._index is None:
-            return _read_block((self.blocks or [])[block])
+        """The ids in that block."""
+        if self._index is None and self.blocks:
+            return _read_block(self.blocks[block])
         return self._index[block * _BLOCK : (block + 1) * _BLOCK].tolist()
 
     def find(self, ids: list[Any]) -> list[int]:
@@ -122,6 +125,10 @@ class Items:
         return found.tolist()
 
 
+def _write_block(ids: list[Id]) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(ids).encode(), level=1)).decode()
+
+
 def _read_block(text: str) -> list[Id]:
     return json.loads(zlib.decompress(base64.b64decode(text)))
 
@@ -142,7 +149,7 @@ def warn_of_unused_index(name: str, values: Any) -> None:
 
 
 def plain(value: Any) -> Any:
-    """A NumPy number or a tensor of one value as a Python value. Anything else is unchanged."""
+    """Turn a NumPy number, or a tensor of one value, into a Python value. Keep anything else."""
     is_single = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
     if is_single and not np.ma.is_masked(value):
         return value.item()
@@ -150,7 +157,7 @@ def plain(value: Any) -> Any:
 
 
 def pack(numbers: np.ndarray) -> dict[str, str]:
-    """Whole numbers from 0, as JSON can hold them, in the fewest bytes each."""
+    """Encode whole numbers, none negative, for JSON. Each takes as few bytes as the largest."""
     kind = np.min_scalar_type(int(numbers.max(initial=0))).newbyteorder("<")
     return {"type": kind.str, "base64": base64.b64encode(numbers.astype(kind).tobytes()).decode()}
 

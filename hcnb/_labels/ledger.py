@@ -39,7 +39,7 @@ class RefusedItems(ValueError):
 
 
 def shown(value: Any) -> str:
-    """An id or an answer, for a message."""
+    """Spell an id or an answer for a message."""
     if isinstance(value, float):
         return f"{value:g}"
     return brief(repr(value))
@@ -47,13 +47,13 @@ def shown(value: Any) -> str:
 
 @dataclass(eq=False, repr=False)
 class Ledger:
-    """Items are named by their positions, except in `asked`, `corrections` and messages."""
+    """An item goes by its position here. Users know it by its id, so messages give that."""
 
-    kind: str
+    kind: str  # the file's format
     items: Items
     settings: dict[str, Any] = field(default_factory=dict)  # fixed once the ledger is saved
     classes: list[Any] = field(default_factory=list)
-    # In the order handed out. With the ids here, taking a batch back reads no other ids.
+    # In the order handed out. Keeping their ids here saves a search of millions for each batch.
     asked: dict[int, Id] = field(default_factory=dict)
     answers: dict[int, Answer] = field(default_factory=dict)
     corrections: list[dict[str, Any]] = field(default_factory=list)
@@ -74,6 +74,7 @@ class Ledger:
         return [found[name] for name in names]
 
     def positions(self, source: str, ids: Iterable[Any]) -> list[int]:
+        """Like `find`, but refuse an unknown id. Messages call the argument `source`."""
         ids = list(ids)
         positions = self.find(ids)
         unknown = [plain(name) for name, at in zip(ids, positions, strict=True) if at < 0]
@@ -87,12 +88,13 @@ class Ledger:
     def ids(self, positions: Sequence[int]) -> list[Id]:
         others = [position for position in positions if position not in self.asked]
         found = dict(zip(others, self.items.ids_at(others), strict=True))
-        return [found[at] if at in found else self.asked[at] for at in positions]
+        return [self.asked[at] if at in self.asked else found[at] for at in positions]
 
     def by_id(self, by_position: Mapping[int, Any]) -> dict[Id, Any]:
         return dict(zip(self.ids(list(by_position)), by_position.values(), strict=True))
 
     def name(self, position: int) -> str:
+        """The item's id, for a message."""
         return shown(self.ids([position])[0])
 
     def rename(self, items: Items) -> None:
@@ -122,6 +124,7 @@ class Ledger:
         return [(at, value) for at, (_, value) in zip(positions, pairs, strict=True)]
 
     def _may_be_row_numbers(self, index: pd.Index | None, positions: list[int]) -> bool:
+        """Whether a Series's index looks like what pandas made up, and not like ids."""
         if index is None or index.empty or index.name or index.inferred_type != "integer":
             return False
         if self.items.are_numbered and len(index) == self.items.size:
@@ -144,9 +147,10 @@ class Ledger:
         return ids
 
     def check_asked(self, labelled: Iterable[int], listed: Iterable[int]) -> None:
-        """A label for an item that nobody asked about is usually a label under the wrong id.
+        """Refuse a label for an item that nobody asked about, since its id is probably wrong.
 
-        That tells nothing if no item was ever handed out, or if the rest of the pool is `listed`.
+        The check is waived if no item was ever handed out, or if the batch has `listed` every item
+        that still lacks an answer.
         """
         if not self.asked or len(self.answers.keys() | listed) == self.items.size:
             return
@@ -160,7 +164,7 @@ class Ledger:
             )
 
     def merged(self, source: str, pairs: Iterable[tuple[int, Answer]]) -> dict[int, Answer]:
-        """An item may be repeated in a batch if its answers agree."""
+        """Gather the pairs into a batch. An item may be repeated only if its answers agree."""
         batch: dict[int, Answer] = {}
         for position, answer in pairs:
             if batch.setdefault(position, answer) != answer:
@@ -179,10 +183,10 @@ class Ledger:
         return {correction["position"] for correction in self.corrections}
 
     def contradictions(self, batch: Mapping[int, Answer]) -> list[int]:
-        """The items whose answers may be changed like this only on purpose.
+        """The items for which the batch contradicts an earlier answer.
 
-        A label may replace "cannot be labelled", unless it was withdrawn. Otherwise, adding an old
-        batch again would undo the withdrawal.
+        A label does not contradict "cannot be labelled", unless that answer withdrew a label.
+        Without this exception, adding an old batch again would undo the withdrawal.
         """
         corrected = self.corrected()
         return [
@@ -197,15 +201,16 @@ class Ledger:
     ) -> None:
         """Take the whole batch, or none of it.
 
-        The `refined` items' new answers say the same as their old ones, in more detail.
+        The `refined` items are no contradictions: each gets a label that agrees with its old loss.
         """
         changed = [position for position in self.contradictions(batch) if position not in refined]
         if changed and not correct:
             raise self.refusal(batch, changed)
         for position, name in zip(changed, self.ids(changed), strict=True):
             change = {"before": self.answers[position], "after": batch[position]}
-            self.corrections.append({"position": position, "id": name, **change})
-        if not batch.items() <= self.answers.items():
+            self.corrections.append({"position": position, "id": name} | change)
+        has_news = not batch.items() <= self.answers.items()
+        if has_news:
             self.answers.update(batch)
             self.revision += 1
             self.is_saved = False
@@ -275,7 +280,7 @@ class Ledger:
 
     @classmethod
     def open(cls, path: Location, kind: str) -> Self:
-        """The ledger in that file, which every later change is saved to."""
+        """Read the ledger in that file. Every later change is saved there."""
         file = _absolute(path)
         stamp = _stamp_of(file)  # first, so that a write during our reading is noticed later
         ledger = cls.from_content(parse_document(file, {kind: VERSION}))
@@ -285,9 +290,9 @@ class Ledger:
         return ledger
 
     def create_file(self, path: Location) -> bool:
-        """Save this and every later change there. False if the file already has some content."""
+        """Save the ledger there from now on. Return False instead if the file has any content."""
         file = _absolute(path)
-        if _stamp_of(file):
+        if _stamp_of(file):  # without the lock first, which a reader may have no right to take
             return False
         with _lock(file):
             if _stamp_of(file):
@@ -320,8 +325,9 @@ class Ledger:
         saved = self.open(self.file, self.kind)
         if not self._is_about_the_same(saved):
             raise ValueError(f"{self.file} now holds something else than when it was opened")
+        # A failed save, as on a full disk, leaves answers that only we have.
         unsaved = {at: answer for at, answer in self.answers.items() if at not in saved.answers}
-        self.answers = saved.answers | unsaved  # there are some after a full disk, for instance
+        self.answers = saved.answers | unsaved
         self.is_saved = not unsaved
         self.classes = list(dict.fromkeys([*saved.classes, *self.classes]))
         self.asked = saved.asked
@@ -348,9 +354,10 @@ class Ledger:
         return dump_document(self.kind, VERSION, self._content(), None)
 
     def save_copy(self, path: Location, loss: Loss | None = None) -> None:
-        """An existing file is replaced only if nothing in it is lost.
+        """Write the ledger there once. An existing file is replaced only if nothing in it is lost.
 
-        `loss` gives an answer's loss, so that a label can stand for the bare loss that it replaced.
+        `loss` gives an answer's loss. With it, a bare loss in the file is kept by a label of ours
+        that agrees with it.
         """
         file = _absolute(path)
         with _lock(file):
@@ -371,6 +378,7 @@ class Ledger:
         self.classes = list(dict.fromkeys([*self.classes, *saved.classes]))
 
     def _has_all_of(self, older: "Ledger", loss: Loss | None) -> bool:
+        """Whether we hold every answer of the `older` ledger, or a later correction of it."""
         count = len(older.corrections)
         if self.corrections[:count] != older.corrections:
             return False
@@ -394,7 +402,7 @@ def _absolute(path: Location) -> Path:
 
 
 def _stamp_of(file: Path) -> bytes:
-    """The end of the file, which holds its checksum. It is empty if the file is, or is missing."""
+    """The end of the file, which holds its checksum. An empty or missing file gives no bytes."""
     if not file.is_file():
         return b""
     with file.open("rb") as stream:

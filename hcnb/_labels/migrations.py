@@ -37,7 +37,8 @@ def _audit(old: dict[str, Any]) -> dict[str, Any]:
         "began_in_version": 1,
     }
     classes = []
-    if table := old["table"]:
+    table = old["table"]  # only the command line made one
+    if table:
         classes = table["classes"]
         settings["model"] = {
             "predictions": {"type": "<u4", "base64": table["predictions"]},
@@ -77,7 +78,8 @@ def _pool(old: dict[str, Any]) -> dict[str, Any]:
         "classifier": None,
         "audit": None,
     }
-    if frozen := state["frozen"]:
+    frozen = state["frozen"]
+    if frozen:
         # Version 1 kept the margins that the audit was drawn from, and not the audit itself. The
         # pool draws it once more, and finds that it has the answers.
         predictions = {"type": "<u4", "base64": frozen["predictions"]}

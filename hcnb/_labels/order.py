@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from hcnb._bounds.groups import indices_by_part
 from hcnb._files import array_digest
 from hcnb._labels.items import pack, unpack
 from hcnb._labels.sequential import Bets, Sample
 
-_EXTRA_REACH = 1000  # steps
+_EXTRA_REACH = 1000  # a sample has at most this many steps more than twice its labels
 
 
 class Weights(NamedTuple):
@@ -56,7 +57,7 @@ def draw_order(
 class Order:
     """Some of the pool's items. Those that were not labelled beforehand are in a random order.
 
-    A subset that is chosen without the labels is again in a weighted random order.
+    Keep only a subset that is chosen without the labels, and it is still in such an order.
     """
 
     positions: np.ndarray  # in the order drawn
@@ -74,7 +75,7 @@ class Order:
         return len(self.positions) + len(self.known)
 
     def split(self, parts: np.ndarray, count: int) -> list["Order"]:
-        """One order for each of `count` parts, given the part of every item in the pool."""
+        """Give each of `count` parts its own order. `parts` numbers every item's part, from 0."""
         steps = indices_by_part(parts[self.positions], count)
         known = indices_by_part(parts[self.known], count)
         return [
@@ -82,12 +83,17 @@ class Order:
             for some, its_known in zip(steps, known, strict=True)
         ]
 
+    def item_at(self, step: int | None) -> int | None:
+        """Steps count from 1."""
+        return int(self.positions[step - 1]) if step else None
+
     @cached_property
     def least_weight(self) -> float:
         return float(self.weights.min(initial=math.inf))
 
     @cached_property
     def _weight_left(self) -> np.ndarray:
+        """Before each step, the weight of the items not yet drawn, in units of the least."""
         return (self.weights[::-1] / self.least_weight).cumsum()[::-1]
 
     def sample(self, losses: np.ndarray) -> Sample:
@@ -108,13 +114,8 @@ class Order:
         )
 
 
-def indices_by_part(parts: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each part from 0 to count - 1, the places where `parts` has it, in increasing order."""
-    ends = np.bincount(parts, minlength=count).cumsum()
-    return np.split(parts.argsort(kind="stable"), ends[:-1])
-
-
 def _range_of_total(losses: np.ndarray) -> np.ndarray:
+    """The least and the most that the losses can add up to, where each NaN is from 0 to 1."""
     missing = np.isnan(losses)
     found = math.fsum(losses[~missing].tolist())
     return np.array([found, found + np.count_nonzero(missing)])

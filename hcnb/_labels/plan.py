@@ -1,7 +1,6 @@
 """The fixed audit: a bound on a frozen classifier's error over a pool, from a few fresh labels."""
 
 import hashlib
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,13 +17,21 @@ from hcnb._checks import (
     probability,
     refuse,
     seed_or_fresh,
+    warn_caller,
     warn_if_shuffled,
     whole_number,
 )
 from hcnb._files import Location, dump_document
 from hcnb._labels.strata import Stratum, max_errors
 
-FORMAT, VERSION = "hcnb-audit-plan", 1
+FORMAT = "hcnb-audit-plan"
+VERSION = 1
+MAX_LABELS = 100_000
+_ROUNDING = 0.01  # by which a probability may leave [0, 1] in half precision
+# The default design for each of three expected errors. Between them, it is interpolated.
+_EXPECTED_ERRORS = (0.03, 0.15, 0.50)
+_SHARES_OF_POINTS = (0.10, 0.40, 0.70)  # in the doubtful stratum
+_SHARES_OF_LABELS = (0.30, 0.60, 0.75)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +52,7 @@ class AuditPlan:
         delta: float = 0.05,
         pseudo_losses: LossMatrix | ArrayLike | None = None,
     ) -> float:
-        """At least the error on all N points, with probability 1 - delta over the plan's seed.
+        """Bound the error on all N points, with probability 1 - delta over the plan's seed.
 
         Parameters
         ----------
@@ -61,7 +68,8 @@ class AuditPlan:
             A posterior's losses against the classifier's own predictions. The bound is then on that
             posterior's expected risk.
         """
-        delta, wrong = probability("delta", delta), self._checked_errors(errors)
+        delta = probability("delta", delta)
+        wrong = self._checked_errors(errors)
         known = self._checked_known(known_errors)
         pseudo_risk = 0.0
         if pseudo_losses is not None:
@@ -76,18 +84,19 @@ class AuditPlan:
         return min(1.0, pseudo_risk + (known + unknown) / self._points)
 
     def _strata(self, wrong: np.ndarray) -> list[Stratum]:
-        found = [wrong[self._stratum_of == place] for place in range(len(self._stratum_sizes))]
-        pairs = zip(self._stratum_sizes, found, strict=True)
-        return [Stratum(size, len(part), int(part.sum())) for size, part in pairs]
+        strata = []
+        for number, size in enumerate(self._stratum_sizes):
+            own = wrong[self._stratum_of == number]
+            strata.append(Stratum(size, len(own), int(own.sum())))
+        return strata
 
     def _checked_known(self, known_errors: Any) -> int:
         labelled = self._points - sum(self._stratum_sizes)
         if known_errors is None:
             if labelled:
-                warnings.warn(
+                warn_caller(
                     f"known_errors was not given, so this bound holds only if all {labelled:,} "
-                    "labelled points are classified correctly",
-                    stacklevel=3,
+                    "labelled points are classified correctly"
                 )
             return 0
         if getattr(known_errors, "ndim", None) == 0:  # a sum of a tensor or an array
@@ -98,27 +107,30 @@ class AuditPlan:
         return known
 
     def _checked_errors(self, errors: ArrayLike) -> np.ndarray:
-        wrong, count = as_array("errors", errors), len(self.indices)
+        """Return them as booleans, in the order of `indices`."""
+        wrong = as_array("errors", errors)
+        count = len(self.indices)
         allowed = f"errors must be {count} booleans, one for each of the plan's indices"
         if wrong.shape not in ((count,), (count, 1)):
             raise ValueError(f"errors has shape {wrong.shape}: {allowed}")
-        if not (valid := (wrong == 0) | (wrong == 1)).all():
-            raise ValueError(f"errors contains {wrong[~valid].tolist()[0]!r}: {allowed}")
-        return wrong.ravel().astype(bool)[self._order_of(index_of(errors))]
+        invalid = wrong[(wrong != 0) & (wrong != 1)]
+        if len(invalid):
+            raise ValueError(f"errors contains {invalid.tolist()[0]!r}: {allowed}")
+        wrong = wrong.ravel().astype(bool)
 
-    def _order_of(self, index: Any) -> np.ndarray | slice:
-        """Where each of `indices` is among values with this pandas index, or with none."""
+        index = index_of(errors)
         if index is None:
-            return slice(None)
-        if index.is_unique and (places := index.get_indexer(self.indices)).min() >= 0:
-            return places
-        if not np.array_equal(index, np.arange(len(index))):
-            warnings.warn(
+            return wrong
+        if index.is_unique:
+            places = index.get_indexer(self.indices)
+            if places.min() >= 0:
+                return wrong[places]
+        if not np.array_equal(index, np.arange(count)):
+            warn_caller(
                 "errors has an index that is not the plan's indices, so it is read by position: "
-                "pass errors.to_numpy() if it is in the plan's order",
-                stacklevel=4,
+                "pass errors.to_numpy() if it is in the plan's order"
             )
-        return slice(None)
+        return wrong
 
     def to_json(self, path: Location | None = None) -> str:
         """The plan as text for `hcnb.load`. A `path` that holds anything else is not replaced."""
@@ -136,9 +148,14 @@ class AuditPlan:
 
     @classmethod
     def _from_content(cls, content: dict[str, Any]) -> Self:
-        indices, stratum_of = (_read_only(content[name]) for name in ("indices", "stratum_of"))
-        sizes, digest = tuple(content["stratum_sizes"]), content["confidence_digest"]
-        return cls(indices, content["seed"], content["points"], sizes, stratum_of, digest)
+        return cls(
+            _read_only(content["indices"]),
+            content["seed"],
+            content["points"],
+            tuple(content["stratum_sizes"]),
+            _read_only(content["stratum_of"]),
+            content["confidence_digest"],
+        )
 
     def __repr__(self) -> str:
         parts = zip(np.bincount(self._stratum_of), self._stratum_sizes, strict=True)
@@ -151,12 +168,6 @@ def _read_only(values: ArrayLike) -> np.ndarray:
     array = np.array(values, np.int64)
     array.flags.writeable = False
     return array
-
-
-MAX_LABELS = 100_000
-_ROUNDING = 0.01  # by which a probability may leave [0, 1] in half precision
-# By expected error: the share of the points in the doubtful stratum, and its share of the labels.
-_DESIGNS = np.array([(0.03, 0.10, 0.30), (0.15, 0.40, 0.60), (0.50, 0.70, 0.75)])
 
 
 def plan_audit(
@@ -181,9 +192,9 @@ def plan_audit(
     seed : int, optional
         Fresh unless given. A classifier that was changed after an audit needs a new one.
     design : "uniform" or (float, float), optional
-        Two shares: of the points, the least confident, that form a stratum, and of the labels that
-        it gets. The default is (0.1, 0.3). If the confidences lie in [0, 1] they are read as
-        probabilities, and it widens to (0.7, 0.75) as their mean falls to a half.
+        The least confident points form a stratum of their own. The two numbers are its share of
+        the points and its share of the labels, by default (0.1, 0.3). Confidences in [0, 1] are
+        read as probabilities, and the default widens to (0.7, 0.75) as their mean falls to a half.
 
     Returns
     -------
@@ -214,7 +225,8 @@ def plan_audit(
         strata = _two_strata(pool, scores[pool], budget, shares)
     indices = np.concatenate([rng.choice(points, size, replace=False) for points, size in strata])
     stratum_of = np.repeat(np.arange(len(strata)), [size for _, size in strata])
-    order, sizes = np.argsort(indices), tuple(len(points) for points, _ in strata)
+    order = np.argsort(indices)
+    sizes = tuple(len(points) for points, _ in strata)
     digest = hashlib.sha256(scores.data).hexdigest()
     return AuditPlan(
         _read_only(indices[order]), seed, len(scores), sizes, _read_only(stratum_of[order]), digest
@@ -222,11 +234,14 @@ def plan_audit(
 
 
 def _shares(design: Any, scores: np.ndarray) -> list[float]:
-    """The doubtful stratum's shares of the points and of the labels; none for a uniform sample."""
+    """The doubtful stratum's shares of the points and of the labels. A uniform design has none."""
     if design is None:
         are_probabilities = scores.min() >= -_ROUNDING and scores.max() <= 1 + _ROUNDING
         expected_error = 1 - scores.mean() if are_probabilities else 0.0
-        return [np.interp(expected_error, _DESIGNS[:, 0], column) for column in _DESIGNS.T[1:]]
+        return [
+            np.interp(expected_error, _EXPECTED_ERRORS, shares)
+            for shares in (_SHARES_OF_POINTS, _SHARES_OF_LABELS)
+        ]
     if isinstance(design, str) and design == "uniform":
         return []
     if isinstance(design, tuple | list) and len(design) == 2:
@@ -237,9 +252,13 @@ def _shares(design: Any, scores: np.ndarray) -> list[float]:
 def _two_strata(
     pool: np.ndarray, scores: np.ndarray, budget: int, shares: list[float]
 ) -> list[tuple[np.ndarray, int]]:
-    size = int(np.clip(round(shares[0] * len(pool)), 1, len(pool) - 1))
-    lowest, highest = max(1, budget - (len(pool) - size)), min(size, budget - 1)
-    labels = int(np.clip(round(shares[1] * budget), lowest, highest))
+    """Return the points and the number of labels of the doubtful stratum, and then of the other."""
+    share_of_points, share_of_labels = shares
+    size = int(np.clip(round(share_of_points * len(pool)), 1, len(pool) - 1))
+    # Each stratum gets at least one label, and no more than it has points.
+    fewest = max(1, budget - (len(pool) - size))
+    most = min(size, budget - 1)
+    labels = int(np.clip(round(share_of_labels * budget), fewest, most))
     # Ties at the cut go by index, so that the split is the same on every machine.
     cut = np.partition(scores, size - 1)[size - 1]
     doubtful = scores < cut
@@ -265,15 +284,17 @@ def checked_confidence(confidence: Any) -> np.ndarray:
 
 
 def _labelled_mask(labelled: ArrayLike | None, points: int) -> np.ndarray:
-    given, mask = as_array("labelled", [] if labelled is None else labelled), np.zeros(points, bool)
+    given = as_array("labelled", [] if labelled is None else labelled)
     allowed = f"labelled must be distinct indices from 0 to {points - 1}, or {points} booleans"
     if given.dtype == bool and given.shape == (points,):
         warn_if_shuffled("labelled", labelled)
         return given
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise ValueError(f"labelled has shape {given.shape} and type {given.dtype}: {allowed}")
-    if (outside := (given < 0) | (given >= points)).any():
-        raise ValueError(f"labelled contains {given[outside][0]}: {allowed}")
+    outside = given[(given < 0) | (given >= points)]
+    if len(outside):
+        raise ValueError(f"labelled contains {outside[0]}: {allowed}")
+    mask = np.zeros(points, bool)
     mask[given.astype(np.intp)] = True
     if mask.sum() < len(given):
         raise ValueError(f"labelled repeats an index: {allowed}")

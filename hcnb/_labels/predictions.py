@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hcnb._bounds.holdout import read_groups
+from hcnb._bounds.groups import indices_by_part, read_groups
 from hcnb._checks import as_array, brief, check_same_order, index_of, refuse, warn_caller
 from hcnb._labels.classes import Classes, ClassName, class_name
 from hcnb._labels.items import Items, is_default, pack, plain, unpack, warn_of_unused_index
 from hcnb._labels.ledger import Ledger, shown
-from hcnb._labels.order import indices_by_part
 
 MAX_GROUPS = 1000
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_FLOOR, Decimal
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ _FINE_GRID = 0.01 * 0.98 ** np.arange(1, 700)  # for false-positive rates, down 
 
 
 def read_requirements(texts: str | Iterable[str]) -> dict[str, float]:
-    """Each metric's target.
+    """Return the target for each metric.
 
     >>> read_requirements(["error <= 5%", "F1>=0.75"])
     {'error': 0.05, 'f1': 0.75}
@@ -36,8 +37,10 @@ def read_requirements(texts: str | Iterable[str]) -> dict[str, float]:
     allowed = f"texts of the forms {forms}, where T is the target, such as 0.05"
     if isinstance(texts, dict) or not isinstance(texts, Iterable):
         raise refuse("require", texts, allowed)
+    if isinstance(texts, str):
+        texts = [texts]
     targets: dict[str, float] = {}
-    for text in [texts] if isinstance(texts, str) else texts:
+    for text in texts:
         compact = "".join(str(text).lower().replace("≤", "<=").replace("≥", ">=").split())
         parts = re.fullmatch(r"(\w+)([<>]=)(\d*\.?\d+(?:e-\d{1,3})?)(%?)", compact)
         if not parts or SIGNS.get(parts[1]) != parts[2]:
@@ -78,6 +81,7 @@ class Costs(NamedTuple):
 
 
 def costs_of(metric: str, rate: float, flagged: int, items: int) -> Costs:
+    """The costs that test the target `rate`, where `flagged` of the `items` are flagged."""
     return {
         "precision": Costs(1, 0, (1 - rate) * flagged),
         "recall": Costs(1 - rate, rate, (1 - rate) * flagged),
@@ -109,7 +113,7 @@ class Losses:
 
     @cached_property
     def at_worst(self) -> np.ndarray:
-        """For a forecast: an item that cannot be labelled will count as a mistake for good."""
+        """The losses for a forecast. An item that cannot be labelled will always count as 1."""
         if not self.skipped:
             return self.values
         values = self.values.copy()
@@ -127,7 +131,7 @@ class Row(ABC):
     losses: Losses
     delta: float  # for the bound that can certify the target
     refuting_delta: float  # for the other bound
-    # A rate that passes a test keeps passing it as more labels come, so a replay may share these.
+    # The tests that each rate has passed. More labels undo none, so a replay hands them on.
     passed: set[tuple[str, float]] = field(default_factory=set)
 
     @property
@@ -148,27 +152,29 @@ class Row(ABC):
 
     @property
     def is_undefined(self) -> bool:
+        """Whether the metric has no denominator, whatever the missing labels are."""
         return False
 
     @property
-    def looks_missed(self) -> bool:
-        """Whether the estimate is on the wrong side of the target."""
+    def is_lower_better(self) -> bool:
+        return SIGNS[self.metric] == "<="
+
+    def misses(self, value: float) -> bool:
+        """Whether the metric would miss its target at that value."""
         if self.target is None:
             return False
-        if SIGNS[self.metric] == "<=":
-            return self.estimate > self.target
-        return self.estimate < self.target
+        return value > self.target if self.is_lower_better else value < self.target
 
     @property
     def verdict(self) -> str:
         if self.target is None:
             return "open"
-        if SIGNS[self.metric] == "<=":
+        if self.is_lower_better:
             is_met = self.upper <= self.target
-            is_missed = self.lower > self.target
+            is_missed = self.misses(self.lower)
         else:
             is_met = self.lower >= self.target
-            is_missed = self.upper < self.target
+            is_missed = self.misses(self.upper)
         if is_missed:
             return "refuted"
         return "certified" if is_met else "open"
@@ -182,7 +188,7 @@ class Row(ABC):
         return {**names, **numbers, "target": target, "verdict": self.verdict}
 
     def as_texts(self) -> dict[str, str]:
-        """The same for people. Each bound is rounded outwards, so that it still holds."""
+        """The row for people to read. Each bound is rounded outwards, so that it still holds."""
         numbers = {
             "estimate": "none yet" if math.isnan(self.estimate) else f"{self.estimate:.4f}",
             "lower": str(rounded(self.lower, ROUND_FLOOR)),
@@ -217,7 +223,7 @@ class ErrorRow(Row):
     def last_needed(self, target: float) -> int | None:
         order = self.group.order
         step = order.sample(self.losses.at_worst).forecast(target * len(order), self.delta)
-        return _item_at(order, step)
+        return order.item_at(step)
 
 
 class _Mistakes:
@@ -230,15 +236,15 @@ class _Mistakes:
         self._both = group.order.sample(losses)
         drawn = group.order.positions[: len(self._both.losses)]
         self._step_is_flagged = np.asarray(group.is_flagged)[drawn]
-        self._unit = group.order.least_weight
+        self._unit = group.order.least_weight  # a sample's weights are multiples of it
+        self._size = len(group.order)
 
-    def counts(self, false_positives: float, false_negatives: float) -> Counts:
-        flagged = len(self._flagged)
-        return Counts(false_positives, false_negatives, flagged, flagged + len(self._unflagged))
+    def fraction(self, metric: str, fp: float, fn: float) -> tuple[float, float]:
+        """The metric's numerator and denominator, at those false positives and false negatives."""
+        return Counts(fp, fn, len(self._flagged), self._size).fraction(metric)
 
     def costs(self, metric: str, rate: float) -> Costs:
-        flagged = len(self._flagged)
-        return costs_of(metric, rate, flagged, flagged + len(self._unflagged))
+        return costs_of(metric, rate, len(self._flagged), self._size)
 
     def weighted(self, costs: Costs) -> Sample:
         """The sample whose total loss is the cost of the mistakes."""
@@ -264,31 +270,32 @@ class _PositiveClassRow(Row):
     def _mistakes(self) -> _Mistakes:
         return _Mistakes(self.group, self.losses.values)
 
-    def _value(self, false_positives: float, false_negatives: float) -> float:
-        """With no denominator, a metric takes its worst value. So it is never certified."""
-        counts = self._mistakes.counts(false_positives, false_negatives)
-        numerator, denominator = counts.fraction(self.metric)
+    def _value(self, fp: float, fn: float) -> float:
+        """The metric at those false positives and false negatives.
+
+        With no denominator, it takes its worst value, and so is never certified.
+        """
+        numerator, denominator = self._mistakes.fraction(self.metric, fp, fn)
         if denominator == 0:
-            return float(SIGNS[self.metric] == "<=")
+            return 1.0 if self.is_lower_better else 0.0
         return numerator / denominator
 
     @property
     def is_undefined(self) -> bool:
-        """Whether there is no denominator, whatever the missing labels are."""
         fp = self._mistakes.false_positives
         fn = self._mistakes.false_negatives
-        return not any(
-            self._mistakes.counts(false_positives, false_negatives).fraction(self.metric)[1]
-            for false_positives in (fp.least, fp.most)
-            for false_negatives in (fn.least, fn.most)
-        )
+        for extremes in product([fp.least, fp.most], [fn.least, fn.most]):
+            _, denominator = self._mistakes.fraction(self.metric, *extremes)
+            if denominator:
+                return False
+        return True
 
     @property
     def estimate(self) -> float:
         mistakes = self._mistakes
         fp = mistakes.false_positives.estimate()
         fn = mistakes.false_negatives.estimate()
-        numerator, denominator = mistakes.counts(fp, fn).fraction(self.metric)
+        numerator, denominator = mistakes.fraction(self.metric, fp, fn)
         return numerator / denominator if denominator else math.nan
 
 
@@ -307,7 +314,7 @@ class PrecisionRow(_PositiveClassRow):
         _, flagged = self.group.halves
         allowed = self._mistakes.costs(self.metric, target).allowed
         step = flagged.sample(self.losses.at_worst).forecast(allowed, self.delta)
-        return _item_at(flagged, step)
+        return flagged.item_at(step)
 
 
 class ScannedRow(_PositiveClassRow):
@@ -319,11 +326,11 @@ class ScannedRow(_PositiveClassRow):
 
     @property
     def lower(self) -> float:
-        return self._refuting_bound if SIGNS[self.metric] == "<=" else self._certifying_bound
+        return self._refuting_bound if self.is_lower_better else self._certifying_bound
 
     @property
     def upper(self) -> float:
-        return self._certifying_bound if SIGNS[self.metric] == "<=" else self._refuting_bound
+        return self._certifying_bound if self.is_lower_better else self._refuting_bound
 
     @cached_property
     def _worst(self) -> float:
@@ -345,13 +352,15 @@ class ScannedRow(_PositiveClassRow):
         return rate if rate == self._best else math.nextafter(rate, self._worst)
 
     def _scan(self, start: float, end: float, passes: Callable[[float], bool]) -> float:
-        """The last rate that passes, between the two values that the labels still allow."""
+        """Test the rates from `start` towards `end`, and return the last before one fails."""
         rates = np.union1d(_GRID, [] if self.target is None else [self.target])
         if self.metric == "fpr":
             rates = np.union1d(rates, _FINE_GRID)
         rates = rates[(rates > min(start, end)) & (rates < max(start, end))]
+        if start > end:
+            rates = rates[::-1]
         reached = start
-        for rate in (rates if start < end else rates[::-1]).tolist():
+        for rate in rates.tolist():
             test = passes.__name__, rate
             if test not in self.passed and not passes(rate):
                 break
@@ -369,11 +378,14 @@ class ScannedRow(_PositiveClassRow):
 
     @cached_property
     def verdict(self) -> str:
-        # A scan stops before any rate that fails. So two tests often save both scans.
+        # If the target itself fails both tests, neither scan can get past it, and we skip them.
         target = self.target
         low, high = sorted([self._worst, self._best])
-        is_unsettled = target is not None and low < target < high
-        if target and is_unsettled and not (self._certifies(target) or self._refutes(target)):
+        if (
+            target
+            and low < target < high
+            and not (self._certifies(target) or self._refutes(target))
+        ):
             return "open"
         return super().verdict
 
@@ -381,7 +393,7 @@ class ScannedRow(_PositiveClassRow):
         mistakes = _Mistakes(self.group, self.losses.at_worst)
         costs = mistakes.costs(self.metric, target)
         step = mistakes.weighted(costs).forecast(costs.allowed, self.delta)
-        return _item_at(self.group.order, step)
+        return self.group.order.item_at(step)
 
 
 ROW_TYPES: dict[str, Callable[..., Row]] = {
@@ -391,7 +403,3 @@ ROW_TYPES: dict[str, Callable[..., Row]] = {
     "f1": ScannedRow,
     "fpr": ScannedRow,
 }
-
-
-def _item_at(order: Order, step: int | None) -> int | None:
-    return int(order.positions[step - 1]) if step else None

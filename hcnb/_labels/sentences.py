@@ -170,7 +170,7 @@ def advice(findings: Findings) -> str:
 
 def _why_out_of_reach(findings: Findings) -> str:
     for row in findings.rows:
-        if row.verdict == "open" and row.looks_missed:
+        if row.verdict == "open" and row.misses(row.estimate):
             reason = f"the labels so far point to about {row.estimate:.2g}"
             if not findings.setup.is_about_overall_error:
                 reason += f" for {row.metric}"

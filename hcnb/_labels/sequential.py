@@ -3,7 +3,9 @@
 Items are drawn without replacement, in proportion to weights that were fixed beforehand. If the
 total loss were K, the next item's scaled loss would have a mean that we can compute. Bets against
 that mean form a martingale, and Ville's inequality says that it rarely grows large if K is true.
-docs/audit-guarantees.md has the proof, in the same symbols.
+docs/audit-guarantees.md has the proof, in the same symbols. At each step, W is the weight of the
+items not yet drawn, X is the drawn item's loss over its weight, and u is the mean of X if the total
+is K. The evidence against K is the logarithm of the most wealth that the bets have ever had.
 """
 
 import math
@@ -16,6 +18,7 @@ import numpy as np
 from hcnb._bounds.concentration import log_growth, upper_root
 
 _BELOW_1 = 1 - 1e-12
+_NEGLIGIBLE = -50  # the logarithm of a share of the wealth; exp is slow where it underflows
 _FORECAST_POINTS = 300
 _FIRST_LOOK = 500  # steps; a total that is far from the truth is usually rejected within these
 _ANSWERED_SHARE = 0.25  # where fewer are answered, labels were probably not chosen at random
@@ -28,14 +31,14 @@ class Bets(NamedTuple):
     weights: Sequence[float]  # each bet's wealth at the start; they sum to 1
 
     def log_growth(self, payoffs: np.ndarray) -> np.ndarray:
-        """A row for each bet, and a column for each step."""
+        """The logarithm of how wealth grows, with a row for each bet and a column for each step."""
         return log_growth(np.array(self.stakes), payoffs)
 
     def log_wealth(self, growth: np.ndarray) -> np.ndarray:
         """The logarithm of all the bets' wealth together, after each step."""
         each = growth.cumsum(axis=1)
         richest = each.max(axis=0)
-        shares = np.exp(np.maximum(each - richest, -50))  # exp is slow where it underflows
+        shares = np.exp(np.maximum(each - richest, _NEGLIGIBLE))
         return richest + np.log(np.array(self.weights) @ shares)
 
 
@@ -67,7 +70,7 @@ class Sample:
         return float(self.known_range[1] + self.order_range[1])
 
     def upper(self, delta: float) -> float:
-        """At least the total, at every step at once, with probability 1 - delta."""
+        """An upper bound on the total. With probability 1 - delta, it holds at every step."""
         low, high = self.order_range
         # Nearly always, the bound lies above the total that counts every gap at its worst.
         with_gaps = low + self._gaps_at_worst()
@@ -80,7 +83,7 @@ class Sample:
         return float(self.known_range[1] + (low + width * share))
 
     def lower(self, delta: float) -> float:
-        """At most the total, at every step at once, with probability 1 - delta."""
+        """A lower bound on the total. With probability 1 - delta, it holds at every step."""
         low, high = self.order_range
         without_gaps = high - self._gaps_at_worst()
         if self._evidence_above(without_gaps) >= -math.log(delta):
@@ -105,7 +108,7 @@ class Sample:
         return any(look._evidence_above(rest) >= -math.log(delta) for look in self._looks())
 
     def _looks(self) -> list[Self]:
-        """Longer and longer starts of the sample. Evidence in one of them saves the others."""
+        """Longer and longer starts of the sample. If a short one has the evidence, we can stop."""
         looks = []
         steps = _FIRST_LOOK
         while 2 * steps < len(self.losses):
@@ -118,11 +121,11 @@ class Sample:
         return replace(self, losses=self.losses[:steps], weights=self.weights[:steps], costs=costs)
 
     def _scaled(self, losses: np.ndarray) -> np.ndarray:
-        """X, which lies in [0, 1]."""
+        """The X of each step, which lies in [0, 1]."""
         return losses / (self.weights * self.top)
 
     def _means(self, losses: np.ndarray, total: float) -> np.ndarray:
-        """u, the mean of each X given the steps before it, if the order's items have this total."""
+        """The u of each step, if the order's items have this total."""
         found_before = losses.cumsum() - losses
         weight_left = self.weight_left[: len(losses)] * self.top
         return ((total - found_before) / weight_left).clip(0, 1)
@@ -133,12 +136,12 @@ class Sample:
         return self.bets.log_growth((1 - self._scaled(losses)) / (1 - means))
 
     def _evidence_below(self, total: float) -> float:
-        """The logarithm of the most wealth that those bets have ever had."""
+        """The evidence that the true total is below the given one."""
         losses = np.where(np.isnan(self.losses), self.costs, self.losses)
         return self.bets.log_wealth(self._growth_below(losses, total)).max(initial=0)
 
     def _evidence_above(self, total: float) -> float:
-        """The same for bets that gain where the true total is above the given one."""
+        """The evidence that the true total is above the given one."""
         losses = np.where(np.isnan(self.losses), 0, self.losses)
         payoffs = 1 + self._scaled(losses) - self._means(losses, total)
         return self.bets.log_wealth(self.bets.log_growth(payoffs)).max(initial=0)
@@ -151,8 +154,12 @@ class Sample:
         return float(self.known_range.mean() + sample._order_estimate())
 
     def without_stragglers(self) -> Self:
-        """Labels far ahead of the others, such as two models' disagreements, are not typical."""
-        surplus = np.cumsum(~np.isnan(self.losses) - _ANSWERED_SHARE)
+        """Cut the sample where its labels thin out.
+
+        Labels far ahead of the others, such as two models' disagreements, are not typical.
+        """
+        # The surplus rises wherever more than that share of the steps have a label.
+        surplus = np.where(np.isnan(self.losses), -_ANSWERED_SHARE, 1 - _ANSWERED_SHARE).cumsum()
         return self._first(int(np.append(0, surplus).argmax()))
 
     def _order_estimate(self) -> float:
@@ -165,8 +172,8 @@ class Sample:
     def forecast(self, allowed: float, delta: float, forgiven: float = 0.0) -> int | None:
         """Roughly the step at which the upper bound will reach `allowed`.
 
-        It is None if the estimate is above `allowed`. The estimate leaves out `forgiven` of the
-        loss that was found, for a caller who does not want to give up after one early error.
+        It is None if the estimated total is above `allowed`. A caller who does not want to give up
+        after one early error passes forgiven=1. The estimate then ignores that much of the loss.
         """
         sample = self.without_stragglers()
         found = np.nansum(sample.losses)

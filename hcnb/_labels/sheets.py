@@ -26,12 +26,16 @@ _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 _ONLY_READ = (".xlsm", ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar")
 _LONGEST_EXACT_NUMBER = 10**15  # a spreadsheet keeps 15 digits
 _LONGEST_CELL = 32_767
+_WIDEST_ID_COLUMN = 80  # characters
+_LABEL_COLUMN_WIDTH = 24
 _SPARE_COLUMNS = 30  # to the right of the wanted ones, where a labeller may have typed
 _MAX_ROWS_NAMED = 5
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NUMBER_OR_DATE = re.compile(
     rf"[\d.]+(e[-+]?\d+|[-/:., \d]*%?)|{_MONTH}[- ]?\d+|\d+[- ]?{_MONTH}|true|false", re.IGNORECASE
 )
+# A workbook cannot hold a control character, and reads a text such as _x0041_ as an escape.
+_UNFIT_FOR_WORKBOOK = re.compile(r"[\0-\b\v-\x1f]|_x[\dA-Fa-f]{4}_")
 
 # For each column that is wanted: its usual name, and the name that the user gave, if any.
 Columns = Mapping[str, str | None]
@@ -54,7 +58,7 @@ class Table:
     has_more: bool  # whether the file has other columns or sheets too
 
     def refuse(self, values: pd.Series, problem: str) -> None:
-        """If there are any `values`, name the first and its row. It replaces {} in `problem`."""
+        """Raise an error if there are any `values`. The first of them replaces {} in `problem`."""
         if len(values):
             values = values.sort_index()
             message = problem.replace("{}", brief(repr(values.iloc[0])), 1)
@@ -76,7 +80,7 @@ def is_workbook(file: Path) -> bool:
 
 
 def read_table(file: Path, columns: Columns, looks_like_row: RowTest) -> Table:
-    """The wanted columns under their usual names, without the empty rows.
+    """Read the wanted columns under their usual names, without the empty rows.
 
     `looks_like_row` tells a row from a line of free text, where a CSV cell has several lines.
     """
@@ -92,7 +96,7 @@ def read_table(file: Path, columns: Columns, looks_like_row: RowTest) -> Table:
 def _places(file: Path, header: Sequence[str], columns: Columns) -> dict[str, int] | None:
     """Where each wanted column is in this header, or None if one is missing."""
     names = [name.strip() for name in header]
-    matches = {}
+    matches = {}  # a name in another case counts only if no column has the exact name
     for usual, given in columns.items():
         exact = [place for place, name in enumerate(names) if name == given]
         wanted = (given or usual).strip().lower()
@@ -103,14 +107,19 @@ def _places(file: Path, header: Sequence[str], columns: Columns) -> dict[str, in
         if len(places) > 1:
             raise BadTable(
                 f"{file}, row 1: two columns are named {columns[usual] or usual}. If they differ "
-                f"in case, give the exact name with --{usual.split()[0]}; otherwise rename one"
+                f"in case, give the exact name with {_option(usual)}; otherwise rename one"
             )
     return {usual: places[0] for usual, places in matches.items()}
 
 
+def _option(usual: str) -> str:
+    """The option that names this column. A group's column is called "by country", for instance."""
+    return f"--{usual.split()[0]}"
+
+
 def _missing_columns(file: Path, header: Sequence[str], columns: Columns) -> MissingColumns:
     wanted = ", ".join(given or usual for usual, given in columns.items())
-    options = ", ".join(dict.fromkeys(f"--{usual.split()[0]}" for usual in columns))
+    options = ", ".join(dict.fromkeys(map(_option, columns)))
     return MissingColumns(
         f"{file}, row 1: it must name the columns {wanted}, with nothing above it, but has "
         f"{brief(repr(' '.join(header)))}. The options {options} choose other columns"
@@ -127,6 +136,7 @@ def _read_csv(file: Path, columns: Columns, looks_like_row: RowTest) -> Table:
             break
     else:
         raise _missing_columns(file, header, columns)
+    # The header, and one row more than the limit.
     cells = _parse_csv(file, piped, separator, rows=MAX_POINTS + 2).iloc[1:]
     if len(cells) > MAX_POINTS:
         raise BadTable(f"{file} has too many rows: the limit is {MAX_POINTS:,}")
@@ -155,7 +165,8 @@ def _parse_csv(file: Path, piped: bytes | None, separator: str, rows: int) -> pd
     except pd.errors.EmptyDataError:
         raise BadTable(f"{file}, row 1: it is empty, and must name the columns") from None
     except pd.errors.ParserError as error:
-        if unclosed := re.search(r"EOF inside string starting at row (\d+)", str(error)):
+        unclosed = re.search(r"EOF inside string starting at row (\d+)", str(error))
+        if unclosed:
             problem = 'a cell starts with " and never ends: remove that quote'
             raise BadTable(about_rows(file, [int(unclosed[1]) + 1], problem)) from None
         raise BadTable(f"{file} is not a table: {str(error).split('error: ')[-1]}") from None
@@ -171,12 +182,11 @@ def _refuse_stray_quotes(
     for _, column in cells.items():
         has_line_break |= np.array(["\n" in cell or "\r" in cell for cell in column.tolist()], bool)
     for row, *record in cells[has_line_break].itertuples():
-        lines = [line.split(separator) for line in re.split("[\r\n]+", separator.join(record))]
-        candidates = [
-            {usual: fields[place].strip() for usual, place in places.items()}
-            for fields in lines
-            if len(fields) > max(places.values())
-        ]
+        candidates = []
+        for line in re.split("[\r\n]+", separator.join(record)):
+            fields = line.split(separator)
+            if len(fields) > max(places.values()):
+                candidates.append({usual: fields[place].strip() for usual, place in places.items()})
         if len(candidates) > 1 and sum(map(looks_like_row, candidates)) > 1:
             problem = (
                 'a cell starts with ", and seems to swallow the rows below it. Remove that quote, '
@@ -195,16 +205,18 @@ def _read_workbook(file: Path, columns: Columns) -> Table:
         if len(usable) > 1:
             titles = brief(repr([sheet.title for sheet in usable]))
             raise BadTable(f"{file} has the columns on several sheets, {titles}: keep only one")
-        ((sheet, places),) = usable.items()
+        sheet, places = usable.popitem()
         rows = {}
         has_more = len(headers) > 1 or len(headers[sheet]) > len(columns)
         width = max(places.values()) + 1
         values = sheet.iter_rows(min_row=2, max_col=width + _SPARE_COLUMNS, values_only=True)
         for row, cells in enumerate(values, start=2):
-            if cells.count(None) < len(cells):
-                has_more |= cells[width:].count(None) < _SPARE_COLUMNS
-                _check_id_is_whole(file, row, cells[places["id"]])
-                rows[row] = [_text_of(cells[place]) for place in places.values()]
+            if cells.count(None) == len(cells):
+                continue
+            if cells[width:].count(None) < _SPARE_COLUMNS:
+                has_more = True
+            _check_id_is_whole(file, row, cells[places["id"]])
+            rows[row] = [_text_of(cells[place]) for place in places.values()]
     texts = pd.DataFrame(list(rows.values()), list(rows), list(places), dtype=str)
     return Table(file, texts, ",", has_more)
 
@@ -268,7 +280,7 @@ def check_batch_file(file: Path, count: int) -> None:
 
 
 def write_batch(file: Path, ids: Sequence[str], separator: str, classes: Sequence[str]) -> None:
-    """A table of ids, with an empty column for their labels."""
+    """Write a table of ids, with an empty column for their labels."""
     if is_workbook(file):
         _write_workbook(file, ids)
         return
@@ -288,15 +300,19 @@ def _write_workbook(file: Path, ids: Sequence[str]) -> None:
     book = openpyxl.Workbook()
     sheet = book.active
     sheet.title = "labels"
-    for row, texts in enumerate([("id", "label"), *((name, None) for name in ids)], start=1):
-        if len(texts[0]) > _LONGEST_CELL or re.search(r"[\0-\b\v-\x1f]|_x[\dA-Fa-f]{4}_", texts[0]):
-            raise ValueError(f"a workbook cannot hold the id {brief(repr(texts[0]))}: use CSV")
+    rows: list[tuple[str, str | None]] = [("id", "label")]
+    for name in ids:
+        if len(name) > _LONGEST_CELL or _UNFIT_FOR_WORKBOOK.search(name):
+            raise ValueError(f"a workbook cannot hold the id {brief(repr(name))}: use CSV")
+        rows.append((name, None))
+    for row, texts in enumerate(rows, start=1):
         for column, text in enumerate(texts, start=1):
             cell = sheet.cell(row, column, text)
             cell.data_type = "s"  # even if it starts with =
             cell.number_format = "@"  # and what a labeller types stays text too
-    sheet.column_dimensions["A"].width = min(80, max(map(len, ["id", *ids])) + 4)
-    sheet.column_dimensions["B"].width = 24
+    longest = max(len(name) for name, _ in rows)
+    sheet.column_dimensions["A"].width = min(_WIDEST_ID_COLUMN, longest + 4)
+    sheet.column_dimensions["B"].width = _LABEL_COLUMN_WIDTH
     sheet.freeze_panes = "A2"
     with atomic_write(file) as stream:
         book.save(stream)

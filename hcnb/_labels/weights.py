@@ -15,9 +15,11 @@ _USUAL_TARGET = 0.1  # stands in where an audit has none
 _RARE_ERRORS = 0.15  # above this target, the extra weight of doubtful items fades
 COMMON_ERRORS = 0.3  # from this target on, equal weights do better
 _EXTRA_WEIGHT = 6.0  # of the most doubtful item
+# The share of the items that count as doubtful is this many times the target, or at least this.
+_DOUBTFUL_PER_ERROR = 1.5
 _LEAST_DOUBTFUL_SHARE = 0.04
 
-_DOUBTFUL_TOTAL = 0.25  # for recall: the extra weight of all doubtful items, over their number
+_MEAN_EXTRA_WEIGHT = 0.25  # of the items that are not flagged, where recall matters
 _LEAST_FLAGGED_WEIGHT = 2.0
 
 # The best stake is 1 - error / target, which tends to be small where errors are common.
@@ -30,7 +32,10 @@ def bets_for(target: float | None) -> Bets:
 
 
 def by_doubt(confidence: np.ndarray, extra: float, doubtful_share: float) -> Weights:
-    """1 + extra * exp(-rank / doubtful_share), where the rank in confidence goes from 0 to 1."""
+    """Give each item the weight 1 + extra * exp(-rank / doubtful_share).
+
+    The rank goes from 0 for the least confident item to 1 for the most confident.
+    """
     values = 1 + extra * np.exp(-np.arange(_LEVELS) / _LEVELS / doubtful_share)
     if not len(confidence):
         return Weights(np.empty(0, np.uint8), values)
@@ -42,7 +47,8 @@ def for_error(confidence: np.ndarray, target: float | None) -> Weights:
     """Doubtful items are drawn sooner. That pays only while errors are rare."""
     target = target or _USUAL_TARGET
     extra = np.interp(target, [_RARE_ERRORS, COMMON_ERRORS], [_EXTRA_WEIGHT, 0])
-    return by_doubt(confidence, float(extra), max(_LEAST_DOUBTFUL_SHARE, 1.5 * target))
+    doubtful_share = max(_LEAST_DOUBTFUL_SHARE, _DOUBTFUL_PER_ERROR * target)
+    return by_doubt(confidence, float(extra), doubtful_share)
 
 
 def for_requirements(
@@ -52,7 +58,7 @@ def for_requirements(
     is_known: np.ndarray,
     targets: Mapping[str, float],
 ) -> Weights:
-    """Weights for the items that are not known. `groups` holds the positions in each group."""
+    """Weigh the items that are not known. `groups` holds the positions in each group."""
     if len(groups) == 1 and targets.keys() <= {"error"}:
         return for_error(confidence[~is_known], targets.get("error"))
     weights = np.ones(len(confidence))
@@ -87,10 +93,11 @@ def _for_misses(confidence: np.ndarray, flagged_count: int) -> np.ndarray:
     _, tie, tie_sizes = np.unique(confidence, return_inverse=True, return_counts=True)
     ranks = tie_sizes.cumsum() - tie_sizes / 2
     doubt = np.exp(-(ranks - ranks[0]) / max(1, flagged_count))[tie]
-    return 1 + doubt * _DOUBTFUL_TOTAL * len(doubt) / doubt.sum()
+    return 1 + doubt * _MEAN_EXTRA_WEIGHT * len(doubt) / doubt.sum()
 
 
 def _rounded_to_levels(weights: np.ndarray) -> Weights:
+    """The levels are evenly spaced in the logarithm."""
     if not len(weights) or weights.min() == weights.max():
         return Weights(np.zeros(len(weights), np.uint8), np.ones(1))
     logs = np.log(weights / weights.min())
