@@ -5,7 +5,7 @@ import math
 import re
 import secrets
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,14 +13,18 @@ import numpy as np
 
 MAX_POINTS = 10_000_000  # for `certify` and `plan_audit`
 MAX_DRAWS = 1_000_000
+_LONGEST_QUOTE = 200  # characters
+_CUT_QUOTE = 80
 SEED_BITS = 53  # a JSON tool may round a longer number
 
 
 def brief(text: str) -> str:
-    return text if len(text) <= 200 else f"{text[:80]}..."
+    """Shorten a user's text that is too long to quote in a message."""
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_CUT_QUOTE]}..."
 
 
 def one_line(cause: object) -> str:
+    """An exception's message, without line breaks or an error number."""
     return " ".join(re.sub(r"^\[Errno \d+\] ", "", str(cause)).split())
 
 
@@ -40,7 +44,7 @@ def warn_caller(message: str) -> None:
 
 
 def _finite(value: object) -> float:
-    """NaN, which fails every comparison, unless `value` is a finite number."""
+    """Return a finite number as a float. Anything else becomes NaN, which fails comparisons."""
     if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
         return float(value)
     return math.nan
@@ -84,14 +88,14 @@ def checked_range(loss_range: Any) -> tuple[float, float]:
     try:
         low, high = map(float, loss_range)
     except (TypeError, ValueError):
-        low = high = math.nan
+        low = high = math.nan  # refused below
     if not 0 < high - low < math.inf:
         raise refuse("loss_range", loss_range, "two finite numbers (low, high), with low < high")
     return low, high
 
 
 def check_within(source: str, values: np.ndarray, loss_range: tuple[float, float]) -> None:
-    """In the values' own precision: a float32 that was clipped at 0.1 is a little above 0.1."""
+    """Compare in the values' own precision: a float32 that was clipped at 0.1 is above 0.1."""
     with np.errstate(over="ignore"):
         low, high = np.array(loss_range, values.dtype if values.dtype.kind == "f" else float)
     for extreme in values.min(), values.max():
@@ -133,14 +137,20 @@ def as_array(name: str, values: Any) -> np.ndarray:
     return array
 
 
+def is_column(shape: Sequence[int]) -> bool:
+    """Whether the shape is (N,) or (N, 1)."""
+    return len(shape) == 1 or tuple(shape[1:]) == (1,)
+
+
 def index_of(values: Any) -> Any:
-    """The row labels of a pandas object; None for anything else."""
+    """The index of a pandas object, or None for anything else."""
     return values.index if hasattr(values, "iloc") else None
 
 
 def check_same_order(**named: Any) -> None:
-    """Rows are matched by position, so two pandas objects must not order the same labels apart."""
-    (first, one), (second, other) = ((name, index_of(values)) for name, values in named.items())
+    """Refuse two arguments that have the same index in different orders: we match by position."""
+    first, second = named
+    one, other = map(index_of, named.values())
     if one is None or other is None or one.equals(other) or len(one) != len(other):
         return
     if one.isin(other).all() and other.isin(one).all():
@@ -151,7 +161,7 @@ def check_same_order(**named: Any) -> None:
 
 
 def warn_if_shuffled(name: str, values: Any) -> None:
-    """For one value a point: an index that permutes 0 to N - 1 may be meant as the points' own."""
+    """We read values by position, but an index that shuffles 0 to N - 1 may number the points."""
     index = index_of(values)
     if index is None or index.is_monotonic_increasing or index.dtype.kind not in "iu":
         return

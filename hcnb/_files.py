@@ -26,6 +26,9 @@ SHARED_CACHE = "_HCNB_CACHE_DIR"
 OWN_PARAMETERS = "_HCNB_OWN_PARAMETERS"  # the names in a user's cell tagged `parameters`
 JOB_ROWS = "_HCNB_ROWS"  # the file for its rows of results.csv, which the run gathers
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
+
+# Folders. A wheel holds the shipped files inside the package, and a checkout has them beside it.
+
 _PACKAGE = Path(__file__).resolve().parent
 _INSTALLED = (_PACKAGE / "_shipped").is_dir()
 SHIPPED = _PACKAGE / "_shipped" if _INSTALLED else _PACKAGE.parent
@@ -40,7 +43,8 @@ def shipped_names() -> list[str]:
 
 def default_output_dir() -> Path:
     """The checkout's outputs/ from anywhere inside it, and ./outputs from anywhere else."""
-    if scratch := os.environ.get("_HCNB_OUTPUT_DIR"):  # tests, which must start with no cache
+    scratch = os.environ.get("_HCNB_OUTPUT_DIR")  # for tests, which must start with no cache
+    if scratch:
         return Path(scratch)
     in_checkout = not _INSTALLED and Path.cwd().is_relative_to(SHIPPED)
     return (SHIPPED if in_checkout else Path.cwd()) / "outputs"
@@ -53,6 +57,9 @@ def cache_dir(output_dir: Path) -> Path:
 
 def default_download_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hcnb"
+
+
+# Writing a file whole or not at all
 
 
 @contextmanager
@@ -83,14 +90,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def _copy_permissions(source: Path, copy: Path) -> None:
-    """As far as this user and this file system allow. Only root may give a file away."""
+    """Copy the group, owner and mode, as far as this user and this file system allow."""
     if not source.is_file():
         return
     status = source.stat()
     if hasattr(os, "chown"):
         with suppress(OSError):
             os.chown(copy, -1, status.st_gid)
-            os.chown(copy, status.st_uid, -1)
+            os.chown(copy, status.st_uid, -1)  # last, since only root may do it
     with suppress(OSError):
         copy.chmod(stat.S_IMODE(status.st_mode))
 
@@ -100,9 +107,13 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+# Arrays
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool = False) -> None:
+    save = np.savez_compressed if compress else np.savez
     with atomic_write(path) as file:
-        (np.savez_compressed if compress else np.savez)(file, **arrays)
+        save(file, **arrays)
 
 
 def read_arrays(path: Path) -> Arrays:
@@ -128,7 +139,7 @@ def _members(archive: zipfile.ZipFile) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def array_digest(*arrays: np.ndarray) -> str:
-    """SHA-256 of their types, shapes and values."""
+    """The SHA-256 of their types, shapes and values."""
     content = hashlib.sha256()
     for array in arrays:
         content.update(f"{array.dtype.str}{array.shape}".encode())
@@ -154,10 +165,11 @@ class Snapshot:
             return None
 
     def load_or(self, compute: Callable[[], Arrays]) -> Arrays:
-        """For a stage that has no state short of its result."""
+        """Load the result, or compute and save it. This suits a stage that cannot stop halfway."""
         saved = self.load()
         if saved is None:
-            self.save(saved := compute())
+            saved = compute()
+            self.save(saved)
         return saved
 
     def is_due(self) -> bool:
@@ -166,12 +178,17 @@ class Snapshot:
     def save(self, arrays: Mapping[str, Any]) -> None:
         if self.path is not None:
             write_arrays(self.path, arrays)
-        self._saved_at, self.advanced = time.monotonic(), True
+        self._saved_at = time.monotonic()
+        self.advanced = True
+
+
+# Documents: JSON that names its format and version, and ends with a checksum
 
 
 def dump_document(
     kind: str, version: int, content: dict[str, Any], path: Location | None, replace: bool = True
 ) -> str:
+    """Return the document's text, and write it to `path` too if there is one."""
     text = b"".join(_document_pieces(kind, version, content)).decode()
     if path is not None:
         file = Path(path).expanduser()
@@ -182,7 +199,7 @@ def dump_document(
 
 
 def write_document(kind: str, version: int, content: dict[str, Any], path: Path) -> None:
-    """The same text as `dump_document` gives, without ever holding all of it in memory."""
+    """Write the same text as `dump_document`, without ever holding all of it in memory."""
     with atomic_write(path) as file:
         file.writelines(_document_pieces(kind, version, content))
 
@@ -193,35 +210,45 @@ def _document_pieces(kind: str, version: int, content: dict[str, Any]) -> Iterat
     yield b"{\n"
     for name, value in document.items():
         yield f"  {json.dumps(name)}: ".encode()
-        yield from _json_pieces(value, lambda part: json.dumps(part, allow_nan=False), list)
+        yield from _json_pieces(value, canonical=False)
         yield b",\n"
     yield f'  "checksum": "{_checksum(document)}"\n}}\n'.encode()
 
 
-def _json_pieces(
-    value: Any, dump: Callable[[Any], str], arrange: Callable[[dict[str, Any]], list[str]]
-) -> Iterator[bytes]:
-    """`dump(value)` in pieces, so that one long text at a time is copied.
+def _json_pieces(value: Any, canonical: bool) -> Iterator[bytes]:
+    """The value as JSON, in pieces, so that only one long text at a time is copied.
 
-    `arrange` gives a dictionary's keys in the order in which `dump` writes them.
+    A formatter may reorder keys or write 1.0 as 1. The `canonical` form is the same either way,
+    since it has sorted keys, and a float for every number.
     """
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        keys = sorted(value) if canonical else value
         yield b"{"
-        for place, key in enumerate(arrange(value)):
-            yield f"{', ' if place else ''}{json.dumps(key)}: ".encode()
-            yield from _json_pieces(value[key], dump, arrange)
+        for place, key in enumerate(keys):
+            if place > 0:
+                yield b", "
+            yield f"{json.dumps(key)}: ".encode()
+            yield from _json_pieces(value[key], canonical)
         yield b"}"
     elif isinstance(value, list) and all(isinstance(part, str) for part in value):
         yield b"["
         for place, part in enumerate(value):
-            yield b", " if place else b""
-            yield from _json_pieces(part, dump, arrange)
+            if place > 0:
+                yield b", "
+            yield from _json_pieces(part, canonical)
         yield b"]"
-    elif isinstance(value, str) and value.isascii() and not value.encode().translate(None, _BASE64):
+    elif isinstance(value, str) and _is_base64(value):
         # Nearly all of a large file is base64, and JSON's search for things to escape is slow.
         yield from (b'"', value.encode(), b'"')
+    elif canonical:
+        with_floats = json.loads(json.dumps(value), parse_int=float)
+        yield json.dumps(with_floats, sort_keys=True).encode()
     else:
-        yield dump(value).encode()
+        yield json.dumps(value, allow_nan=False).encode()
+
+
+def _is_base64(text: str) -> bool:
+    return text.isascii() and not text.encode().translate(None, delete=_BASE64)
 
 
 def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
@@ -231,7 +258,8 @@ def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
     name = "the text" if is_text else os.fspath(source)
     try:
         document = json.loads(text if is_text else Path(source).expanduser().read_bytes())
-        kind, version = document["format"], document["version"]
+        kind = document["format"]
+        version = document["version"]
         is_too_new = version > newest[kind]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError(f"{name} is damaged, or is not one of: {', '.join(newest)}") from None
@@ -242,16 +270,11 @@ def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
         )
     if document.pop("checksum", None) != _checksum(document):
         raise ValueError(f"{name} was edited or damaged after it was saved: its checksum differs")
-    return dict(document)
+    return document
 
 
 def _checksum(document: dict[str, Any]) -> str:
     content = hashlib.sha256()
-    for piece in _json_pieces(document, _canonical_json, sorted):
+    for piece in _json_pieces(document, canonical=True):
         content.update(piece)
     return content.hexdigest()
-
-
-def _canonical_json(value: Any) -> str:
-    """A formatter may reorder keys or write 1.0 as 1, and neither changes the content."""
-    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)

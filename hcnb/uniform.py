@@ -1,7 +1,8 @@
 """Uniform bounds from the lecture "Uniform Bound" (IEMS 402, Northwestern), in NumPy and SciPy.
 
 Logarithms are natural. Rad is the empirical Rademacher complexity E sup_f mean_i s_i f(x_i), and
-the norm of a function is its root mean square over the n sample points.
+the norm of a function is its root mean square over the n sample points. The s_i are random signs.
+N(eps) is the covering number: the fewest balls of radius eps that cover a set.
 """
 
 import math
@@ -47,12 +48,16 @@ def finite_class_bound(size: int, n: int, delta: float = 0.05) -> float:
     >>> round(finite_class_bound(1000, n=200), 4)
     0.1628
     """
-    size, n = _checks.whole_number("size", size), _checks.whole_number("n", n)
-    return math.sqrt((math.log(2 * size) - math.log(_checks.probability("delta", delta))) / (2 * n))
+    size = _checks.whole_number("size", size)
+    n = _checks.whole_number("n", n)
+    delta = _checks.probability("delta", delta)
+    return math.sqrt((math.log(2 * size) - math.log(delta)) / (2 * n))
 
 
 def covering_number(points: ArrayLike, eps: float) -> int:
-    """The fewest closed eps-balls about some of the points that cover all; up to 200 points.
+    """The fewest closed balls of radius eps, centred on the points, that cover them all.
+
+    The search is exact, and takes up to 200 points.
 
     Parameters
     ----------
@@ -69,7 +74,9 @@ def covering_number(points: ArrayLike, eps: float) -> int:
 
 
 def packing_number(points: ArrayLike, eps: float) -> int:
-    """The most points that are pairwise more than eps apart; exact, for up to 200 points.
+    """The most points that are pairwise more than eps apart.
+
+    The search is exact, and takes up to 200 points.
 
     Parameters
     ----------
@@ -102,11 +109,14 @@ def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
     >>> greedy_cover([0, 1, 2], eps=1).tolist()
     [0, 2]
     """
-    array, eps = _points(points), _checks.non_negative("eps", eps)
-    uncovered, centres = np.arange(len(array)), []
+    array = _points(points)
+    eps = _checks.non_negative("eps", eps)
+    uncovered = np.arange(len(array))
+    centres = []
     while len(uncovered):
         centres.append(uncovered[0])
-        uncovered = uncovered[cdist(array[uncovered[:1]], array[uncovered])[0] > eps]
+        distances = cdist(array[uncovered[:1]], array[uncovered])[0]
+        uncovered = uncovered[distances > eps]
     return np.array(centres)
 
 
@@ -124,7 +134,8 @@ def volume_log_cover(dimension: int, eps: float) -> float:
     >>> round(volume_log_cover(2, eps=1), 4)
     2.1972
     """
-    dimension, eps = _checks.whole_number("dimension", dimension), _checks.positive("eps", eps)
+    dimension = _checks.whole_number("dimension", dimension)
+    eps = _checks.positive("eps", eps)
     return dimension * math.log1p(2 / eps)
 
 
@@ -142,7 +153,8 @@ def maurey_log_cover(dimension: int, eps: float) -> float:
     >>> round(maurey_log_cover(2, eps=1), 4)
     1.6094
     """
-    dimension, eps = _checks.whole_number("dimension", dimension), _checks.positive("eps", eps)
+    dimension = _checks.whole_number("dimension", dimension)
+    eps = _checks.positive("eps", eps)
     return math.ceil(eps**-2) * math.log(2 * dimension + 1)
 
 
@@ -189,7 +201,8 @@ def dudley_bound(log_cover: Callable[[float], float], n: int, radius: float) -> 
     0.226
     """
     scales, roots = _root_entropies(log_cover, n, radius)
-    integrals = (np.diff(scales) * roots[:-1])[::-1].cumsum()[::-1]
+    areas = np.diff(scales) * roots[:-1]
+    integrals = areas[::-1].cumsum()[::-1]  # from each scale up to the radius
     return float(np.min(4 * scales + 12 * np.append(integrals, 0)))
 
 
@@ -210,8 +223,10 @@ def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + mat
     >>> round(covariance_bound(50, n=500, s=2), 3)
     1.918
     """
-    dimension, n = _checks.whole_number("dimension", dimension), _checks.whole_number("n", n)
-    s, constant = _checks.non_negative("s", s), _checks.positive("constant", constant)
+    dimension = _checks.whole_number("dimension", dimension)
+    n = _checks.whole_number("n", n)
+    s = _checks.non_negative("s", s)
+    constant = _checks.positive("constant", constant)
     t = constant * (math.sqrt(dimension) + s) / math.sqrt(n)
     return max(t, t * t)
 
@@ -219,7 +234,9 @@ def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + mat
 def _root_entropies(
     log_cover: Callable[[float], float], n: int, radius: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    n, scales = _checks.whole_number("n", n), _checks.positive("radius", radius) * _SCALES
+    """Return a grid of scales a up to the radius, and sqrt(ln N(a) / n) at each."""
+    n = _checks.whole_number("n", n)
+    scales = _checks.positive("radius", radius) * _SCALES
     entropies = np.array([log_cover(scale) for scale in scales.tolist()], dtype=float)
     if not entropies.min() >= 0:
         raise ValueError(f"log_cover returns {entropies.min()}: ln N must be at least 0")
@@ -237,6 +254,7 @@ def _points(points: ArrayLike) -> np.ndarray:
 
 
 def _within(points: ArrayLike, eps: float) -> np.ndarray:
+    """For each pair of points, whether they are at most eps apart."""
     array = _points(points)
     if len(array) > _MAX_EXACT_POINTS:
         raise ValueError(

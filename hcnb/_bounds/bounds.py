@@ -1,4 +1,8 @@
-"""Bounds on the expected full-sample risk, from a matrix of losses on posterior draws."""
+"""Bounds on the expected full-sample risk, from a matrix of losses on posterior draws.
+
+Numbers in brackets are the paper's equations. Point n has the loss l_n and the probability p_n.
+A coreset gives it the weight w_n instead.
+"""
 
 import math
 import warnings
@@ -8,16 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcnb._bounds.concentration import gram_error, kl_upper, mean_upper
+from hcnb._bounds.concentration import UNIT_XI, gram_error, kl_upper, mean_upper
 from hcnb._bounds.coreset import Coreset, Polytope, build_coreset
 from hcnb._bounds.distributions import Ellipsoid, read_vertices, widen_to_ellipsoid, worst_case_mean
-from hcnb._bounds.matrix import AnyLossMatrix, Losses, blocks, read_losses
+from hcnb._bounds.matrix import AnyLossMatrix, MergedLosses, blocks, read_losses
 from hcnb._bounds.rate import Constants, constants_of_polytope
 from hcnb._checks import checked_range, positive, probability, refuse, whole_number
 
 GUARANTEES = ("bound_1", "bound_2", "split", "direct")
 RISKS = ("eer", "first_term", *GUARANTEES)
 _SPOT_CHECK_SHARE = 0.1  # of delta
+# We warn where an uneven p adds more than both of these to the allowance.
+_NOTABLE_ALLOWANCE = 0.01
+_NOTABLE_SHARE = 0.1  # of the direct bound
+_FALSE_ALARM_ODDS = 1e6  # against a warning about a true xi
+_MOST_WORKSPACE = 5 * 10**8  # bytes, for the SVD and the kept Gram columns together
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +43,7 @@ class Bounds:
     split: float
     direct: float
     allowance: float  # for what a screen may have missed; already part of the four bounds
-    epsilon: float  # (46)
+    epsilon: float  # (46): how far an inner product over the draws may be from its expectation
     constants: Constants
     coreset: Coreset
 
@@ -79,14 +88,18 @@ def risk_bounds(
     >>> bounds.eer, round(bounds.direct, 4), round(bounds.bound_1, 4)
     (0.25, 0.2527, 0.4358)
     """
-    m, delta = whole_number("m", m), probability("delta", delta)
+    m = whole_number("m", m)
+    delta = probability("delta", delta)
     matrix = losses if isinstance(losses, AnyLossMatrix) else None
     if xi is None:
-        own = matrix.loss_range if matrix else (0, 1)
-        low, high = checked_range(own if loss_range is None else loss_range)
+        if loss_range is None:
+            loss_range = matrix.loss_range if matrix else (0, 1)
+        low, high = checked_range(loss_range)
         merged = read_losses(losses, (low, high))
     else:
-        xi, low, high, merged = positive("xi", xi), 0, 1, read_losses(losses)
+        xi = positive("xi", xi)
+        low, high = (0, 1)  # the losses are not rescaled
+        merged = read_losses(losses)
         _check_xi(xi, merged, loss_range, p, matrix.audit_size if matrix else 0)
     if merged.draws == 1 and not matrix:
         warnings.warn(
@@ -95,45 +108,52 @@ def risk_bounds(
             stacklevel=2,
         )
     vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points, losses)
-    missed = 0.0
+    missed = 0.0  # a bound on the share of the losses that a screen has missed
     if matrix and matrix.audit_size:
         missed = mean_upper(matrix.misses / matrix.audit_size, _SPOT_CHECK_SHARE * delta)
         delta *= 1 - _SPOT_CHECK_SHARE
 
-    each = [_one_distribution(merged, m, v, delta, len(vertices), missed, xi) for v in vertices]
-    worst: dict[str, Any] = {
-        name: max(getattr(bounds, name) for bounds in each) for name in (*RISKS, "allowance")
-    }
-    if worst["allowance"] - missed > max(0.01, worst["direct"] / 10):
+    each = [
+        _one_distribution(merged, m, vertex, delta, len(vertices), missed, xi)
+        for vertex in vertices
+    ]
+    worst: dict[str, Any] = {}
+    for name in (*RISKS, "allowance"):
+        worst[name] = max(getattr(bounds, name) for bounds in each)
+    if worst["allowance"] - missed > max(_NOTABLE_ALLOWANCE, _NOTABLE_SHARE * worst["direct"]):
         warnings.warn(
             f"p is on few points, which the spot check rarely meets, so each bound includes an "
             f'allowance of {worst["allowance"]:.2f}: use loss_matrix(..., method="plain") on them',
             stacklevel=2,
         )
     if isinstance(p, Ellipsoid):
-        worst |= {name: widen_to_ellipsoid(worst[name], p.rho) for name in GUARANTEES}
+        for name in GUARANTEES:
+            worst[name] = widen_to_ellipsoid(worst[name], p.rho)
         worst["eer"] = worst_case_mean(merged.per_point(), p.rho)
-    worst |= {name: low + (high - low) * worst[name] for name in RISKS}
+    for name in RISKS:
+        worst[name] = low + (high - low) * worst[name]
     worst["allowance"] *= high - low
     return replace(max(each, key=lambda bounds: bounds.bound_1), **worst)
 
 
 def working_bytes(points: int, varying: int, draws: int) -> int:
-    """About the most that a 0-1 matrix and its bounds take, when this many of its rows vary."""
-    bits, vectors = varying * draws // 8, 8 * (12 * points + 30 * draws)
-    # The SVD and the kept Gram columns grow with the rows, up to caps of their own.
-    return 7 * bits + vectors + min(5 * 10**8, 48 * varying * max(varying, draws))
+    """Roughly the most memory for a 0-1 matrix and its bounds, if `varying` of its rows vary."""
+    bits = varying * draws // 8
+    vectors = 8 * (12 * points + 30 * draws)
+    workspace = min(_MOST_WORKSPACE, 48 * varying * max(varying, draws))
+    return 7 * bits + vectors + workspace
 
 
-def _check_xi(xi: float, losses: Losses, loss_range: Any, p: Any, audit_size: int) -> None:
+def _check_xi(xi: float, losses: MergedLosses, loss_range: Any, p: Any, audit_size: int) -> None:
     if loss_range is not None:
         raise refuse("loss_range", loss_range, "left out where xi is given")
     if isinstance(p, Ellipsoid):
         raise refuse("p", p, "one distribution or a hull where xi is given: it needs a range")
     if audit_size:
         raise refuse("xi", xi, 'left out for a screened matrix: use method="plain"')
-    # A sub-Gaussian sum of squares has a chi-squared tail, so a true xi warns once in a million.
-    rows, tail = losses.rows, math.log(1e6 * len(losses.rows)) / losses.rows.draws
+    # A sub-Gaussian sum of squares has a chi-squared tail, which tells us what spread is too large.
+    rows = losses.rows
+    tail = math.log(_FALSE_ALARM_ODDS * len(rows)) / rows.draws
     parts = (rows.values(part) ** 2 for part in blocks(len(rows), rows.draws))
     with np.errstate(over="ignore"):
         spread = max(squares.std(axis=1).max() for squares in parts)
@@ -146,7 +166,7 @@ def _check_xi(xi: float, losses: Losses, loss_range: Any, p: Any, audit_size: in
 
 
 def _one_distribution(
-    losses: Losses,
+    losses: MergedLosses,
     m: int,
     p: np.ndarray,
     delta: float,
@@ -155,24 +175,27 @@ def _one_distribution(
     xi: float | None,
 ) -> Bounds:
     polytope = Polytope.of(losses, p)
-    coreset, constants = build_coreset(polytope, m, losses.points), constants_of_polytope(polytope)
+    coreset = build_coreset(polytope, m, losses.points)
+    constants = constants_of_polytope(polytope)
     # One event, (46), serves every w and p. The split and direct bounds need one for each vertex.
-    epsilon = gram_error(losses.points, losses.draws, delta, xi or 1 / 2)
+    epsilon = gram_error(losses.points, losses.draws, delta, UNIT_XI if xi is None else xi)
     first_term = math.sqrt(coreset.norm**2 + coreset.weights.sum() ** 2 * epsilon)
     sampling = np.abs(coreset.weights - p).sum() ** 2 * epsilon
     rate = max(constants.rate(m), coreset.residual)  # rounding can hold the residual above the rate
     allowance = float(missed * losses.points * p.max())
-    split = direct = math.inf
+    split = math.inf
+    direct = math.inf
     if xi is None:
-        split = _split_bound(losses, m, p, delta / vertex_count)
+        split = _split_bound(losses, m, p, delta / vertex_count) + allowance
         direct = mean_upper(polytope.target.repeat(losses.repeats), delta / vertex_count)
+        direct = min(1.0, direct + allowance)
     return Bounds(
         eer=float(polytope.target.mean()),
         first_term=first_term,
         bound_1=first_term + math.sqrt(coreset.residual**2 + sampling) + allowance,
         bound_2=first_term + math.sqrt(rate**2 + sampling) + allowance,
-        split=split + allowance,
-        direct=direct if xi else min(1.0, direct + allowance),
+        split=split,
+        direct=direct,
         allowance=allowance,
         epsilon=epsilon,
         constants=constants,
@@ -180,7 +203,7 @@ def _one_distribution(
     )
 
 
-def _split_bound(losses: Losses, m: int, p: np.ndarray, delta: float) -> float:
+def _split_bound(losses: MergedLosses, m: int, p: np.ndarray, delta: float) -> float:
     """Build w on the first half of the draws; bound both terms of (12) on the other half."""
     half = losses.draws // 2
     if half == 0:
@@ -189,6 +212,7 @@ def _split_bound(losses: Losses, m: int, p: np.ndarray, delta: float) -> float:
     budget = math.log(2 / delta) / (losses.draws - half)
 
     def norm_bound(signed: np.ndarray) -> float:
+        """Bound the norm of sum_n signed_n l_n. That sum is never further from 0 than `reach`."""
         reach = float(max(signed.clip(min=0).sum(), -signed.clip(max=0).sum()))
         if reach == 0:
             return 0.0

@@ -7,6 +7,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import rel_entr
 
+UNIT_XI = 1 / 2  # a value in [0, 1] is sub-Gaussian with parameter UNIT_XI^2
+# Each bet is the share of its wealth that it stakes. Its weight is its wealth at the start.
 _BETS = np.array([1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])
 _BET_WEIGHTS = np.array([1 / 2, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
 # A bet of 1/64 cannot bring a bound closer than about 0.002. Millions of points need smaller ones.
@@ -16,7 +18,7 @@ _ROUND_UP = 1e-12
 
 
 def upper_root(rising: Callable[[float], float], low: float) -> float:
-    """Where `rising` reaches 0 in [low, 1], rounded up; 1 if it never does."""
+    """Find where `rising` reaches 0 in [low, 1], and round up. Return 1 if it never does."""
     high = 1 - _ROUND_UP
     if low >= high or rising(high) <= 0:
         return 1.0
@@ -27,6 +29,8 @@ def upper_root(rising: Callable[[float], float], low: float) -> float:
 def kl_upper(q: float, c: float) -> float:
     """The largest x with kl(q || x) <= c, rounded up.
 
+    kl is the Kullback-Leibler divergence between two coins, whose chances of heads are q and x.
+
     >>> round(kl_upper(0.03, 0.01), 8)
     0.06059976
     """
@@ -34,13 +38,13 @@ def kl_upper(q: float, c: float) -> float:
 
 
 def log_growth(bets: np.ndarray, payoffs: np.ndarray) -> np.ndarray:
-    """By bet and payoff: how wealth grows when that share of it is staked on a fair game."""
+    """The logarithm of how wealth grows, with a row for each bet and a column for each payoff."""
     with np.errstate(divide="ignore"):  # a payoff of 0 ruins the all-in bet
         return np.log(1 - bets[:, None] + bets[:, None] * payoffs)
 
 
 def mean_upper(samples: np.ndarray, delta: float, small_bets: bool = False) -> float:
-    """The direct bound: at least the samples' expectation, with probability 1 - delta.
+    """Bound the expectation of the samples X_j, with probability 1 - delta: the direct bound.
 
     It is the smallest u at which a mixture of bets, prod_j (1 + bet (u - X_j) / (1 - u)), reaches
     1 / delta. At the true mean each product has expectation 1, so Markov's inequality applies.
@@ -62,6 +66,6 @@ def mean_upper(samples: np.ndarray, delta: float, small_bets: bool = False) -> f
     return upper_root(log_evidence, 0.0)
 
 
-def gram_error(points: int, draws: int, delta: float, xi: float = 1 / 2) -> float:
-    """Equation (46): the error of all N^2 inner products at once. In [0, 1], xi is 1/2."""
+def gram_error(points: int, draws: int, delta: float, xi: float = UNIT_XI) -> float:
+    """Equation (46). It bounds the error of the inner products of all pairs of points at once."""
     return 2 * xi * math.sqrt((math.log(2 * points**2) - math.log(delta)) / (2 * draws))

@@ -1,4 +1,8 @@
-"""Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution."""
+"""Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution.
+
+The vector l_n holds point n's loss on each draw, and e_n = l_n / ||l_n|| is its direction. The
+target is L = sum_n p_n l_n. A coreset fits it with L(w) = sum_n w_n l_n, where few w_n are nonzero.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -8,9 +12,15 @@ from numpy.typing import ArrayLike
 from scipy.linalg.blas import daxpy
 
 from hcnb._bounds.distributions import read_vertices
-from hcnb._bounds.matrix import AnyLossMatrix, Losses, Rows, read_losses
+from hcnb._bounds.matrix import AnyLossMatrix, MergedLosses, Rows, read_losses
 from hcnb._checks import whole_number
 from hcnb._progress import progress
+
+_TIE = 1e-12  # scores that are this close, relatively, count as equal
+_EXACT_FIT = 1e-12  # of sigma
+_REFRESH = 1e-3  # the state is computed afresh each time the squared residual falls by this factor
+_CACHED_FLOATS = 2**25  # for the states at the vertices
+_State = tuple[np.ndarray, float, float]  # see `_iterate`
 
 
 def norm(vector: np.ndarray) -> float:
@@ -20,9 +30,10 @@ def norm(vector: np.ndarray) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Polytope:
-    """Its vertices are sigma * e_n, where e_n = l_n / ||l_n||.
+    """Where Frank-Wolfe searches: the hull of the vertices sigma * e_n.
 
-    There is one for each distinct nonzero row that p gives weight to, in the order of the points.
+    Here sigma = sum_n p_n ||l_n||. There is one vertex for each distinct nonzero row that p gives
+    weight to, in the order of the points.
     """
 
     rows: Rows
@@ -32,22 +43,19 @@ class Polytope:
     target: np.ndarray  # L
 
     @classmethod
-    def of(cls, losses: Losses, p: np.ndarray) -> "Polytope":
-        points = np.flatnonzero((p > 0) & (losses.rows.norms > 0)[losses.row_of])
-        first_point = np.sort(points[np.unique(losses.row_of[points], return_index=True)[1]])
+    def of(cls, losses: MergedLosses, p: np.ndarray) -> "Polytope":
+        is_nonzero = (losses.rows.norms > 0)[losses.row_of]
+        points = np.flatnonzero((p > 0) & is_nonzero)
+        _, first_of_each_row = np.unique(losses.row_of[points], return_index=True)
+        first_point = np.sort(points[first_of_each_row])
         kept = losses.row_of[first_point]
-        rows, mass = Rows(losses.rows.stored[kept], losses.rows.draws), losses.row_weights(p)[kept]
+        rows = Rows(losses.rows.stored[kept], losses.rows.draws)
+        mass = losses.row_weights(p)[kept]
         return cls(rows, first_point, mass, float(mass @ rows.norms), rows.combine(mass))
 
     def directions(self, part: slice = slice(None)) -> np.ndarray:
         """The e_n, scaled so that plain dot products are their inner products."""
         return self.rows.values(part) / (self.rows.norms[part, None] * math.sqrt(self.rows.draws))
-
-
-_TIE = 1e-12
-_EXACT_FIT = 1e-12  # of sigma
-_REFRESH = 1e-3  # the recursion is restarted each time the squared residual falls by this factor
-_CACHED_FLOATS = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,25 +118,29 @@ def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
 
 
 def _first_maximum(scores: np.ndarray) -> int:
+    """The first score that ties with the best, so that rounding does not decide between them."""
     best = int(scores.argmax())
     top = scores.item(best)
     tied = top - _TIE * abs(top)
-    if best and scores.item(scores[:best].argmax()) >= tied:  # rare, and slower to resolve
+    if best > 0 and scores.item(scores[:best].argmax()) >= tied:  # rare, and slower to resolve
         return int((scores >= tied).argmax())
     return best
 
 
 def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
-    """The share of each vertex in the last iterate x, and ||L - x||^2 at each iteration.
+    """Return the share of each vertex in the last iterate x, and ||L - x||^2 at each iteration.
 
-    The state is the scores <L - x, e_n>, the alignment <L - x, L> and ||L - x||^2. A step mixes
-    it with the same state at the chosen vertex, so it costs O(rows) whatever the number of draws.
+    The state at x has three parts: the scores <L - x, e_n>, the alignment <L - x, L>, and the
+    squared residual ||L - x||^2. A step moves x towards the vertex v_f with the best score. The new
+    state follows from the states at x and at v_f, so a step's cost does not grow with the draws.
     """
-    rows, sigma, target = polytope.rows, polytope.sigma, polytope.target
+    rows = polytope.rows
+    sigma = polytope.sigma
+    target = polytope.target
     target_scores = rows.inner(target) / rows.norms
-    known: dict[int, tuple[np.ndarray, float, float]] = {}
+    known: dict[int, _State] = {}
 
-    def state_at_vertex(f: int) -> tuple[np.ndarray, float, float]:
+    def state_at_vertex(f: int) -> _State:
         gap = target - sigma / rows.norms[f] * rows.values(f)
         scores = target_scores - sigma / rows.norms[f] * rows.gram_column(f) / rows.norms
         state = scores, float(np.mean(gap * target)), norm(gap) ** 2
@@ -136,15 +148,18 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
             known[f] = state
         return state
 
-    def state_at(shares: np.ndarray) -> tuple[np.ndarray, float, float]:
+    def state_at(shares: np.ndarray) -> _State:
         gap = target - rows.combine(shares * sigma / rows.norms)
         return rows.inner(gap) / rows.norms, float(np.mean(gap * target)), norm(gap) ** 2
 
     # The true shares and scores are `scale` times these, so shrinking them all is one product.
-    shares, scale = [0.0] * len(rows), 1.0
+    scale = 1.0
+    shares = [0.0] * len(rows)
     shares[_first_maximum(target_scores)] = 1.0
     scores, alignment, squared = state_at(np.array(shares))
-    history, refresh_below, exact = [squared], _REFRESH * squared, (_EXACT_FIT * sigma) ** 2
+    history = [squared]
+    refresh_below = _REFRESH * squared
+    exact = (_EXACT_FIT * sigma) ** 2
     for _ in progress("Frank-Wolfe", range(m - 1)):
         if squared <= exact:
             break
@@ -155,14 +170,16 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
         length = vertex_squared + 2 * beyond + squared  # ||v_f - x||^2
         if not 0 < gain < length:  # only rounding error is left
             break
-        gamma = gain / length
+        gamma = gain / length  # the share of the way to v_f that comes nearest to L
         scale *= 1 - gamma
         shares[f] += gamma / scale
-        daxpy(vertex_scores, scores, len(shares), gamma / scale)  # in place, with little overhead
+        # This is scores += gamma / scale * vertex_scores, with less overhead than NumPy has.
+        daxpy(vertex_scores, scores, len(shares), gamma / scale)
         alignment += gamma * (vertex_alignment - alignment)
         squared -= gamma * gain
         if squared < refresh_below or scale < _REFRESH:
-            shares, scale = [scale * share for share in shares], 1.0
+            shares = [scale * share for share in shares]
+            scale = 1.0
             scores, alignment, squared = state_at(np.array(shares))
             refresh_below = _REFRESH * squared
         history.append(squared)

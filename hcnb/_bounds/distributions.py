@@ -35,12 +35,16 @@ class Ellipsoid:
 
 
 def read_vertices(p: Any, points: int, losses: object = None) -> np.ndarray:
-    """One distribution or the vertices of a hull, as a checked K x N array."""
+    """Check one distribution, or the K vertices of a hull, and return a row for each.
+
+    `losses` is only for comparing its pandas index with that of `p`.
+    """
     if p is None:
         return np.full((1, points), 1 / points)
     allowed = f"p must be None, {points} probabilities, or K rows of {points} probabilities"
     # The points are a Series's index, and a DataFrame's columns.
-    for by_point in p if isinstance(p, list | tuple) else [p]:
+    parts = p if isinstance(p, list | tuple) else [p]
+    for by_point in parts:
         if index_of(by_point) is not None:
             check_same_order(losses=losses, p=by_point.T)
             if index_of(losses) is None:
@@ -62,9 +66,13 @@ def read_vertices(p: Any, points: int, losses: object = None) -> np.ndarray:
 
 
 def worst_case_mean(risks: np.ndarray, rho: float) -> float:
-    """The largest p . risks over the ellipsoid: inf_t t + sqrt((1 + rho) mean (risks - t)_+^2)."""
-    bottom, top = float(risks.min()), float(risks.max())
-    if (1 + rho) * np.mean(risks == top) >= 1:
+    """The largest mean of the points' risks under any distribution in the ellipsoid.
+
+    By duality, it is the least over t of t + sqrt((1 + rho) mean(max(risks - t, 0)^2)).
+    """
+    bottom = float(risks.min())
+    top = float(risks.max())
+    if (1 + rho) * np.mean(risks == top) >= 1:  # p can put all its weight on the worst points
         return top
     return bottom + (top - bottom) * _worst_of_unit_range((risks - bottom) / (top - bottom), rho)
 
@@ -82,6 +90,6 @@ def _worst_of_unit_range(risks: np.ndarray, rho: float) -> float:
 
 
 def widen_to_ellipsoid(uniform_bound: float, rho: float) -> float:
-    """A bound over the ellipsoid from a bound U on the uniform risk: U + sqrt(rho U (1 - U))."""
+    """If U bounds the uniform risk, U + sqrt(rho U (1 - U)) bounds every risk in the ellipsoid."""
     bound = min(uniform_bound, 1.0)
     return min(1.0, bound + math.sqrt(rho * bound * (1 - bound)))

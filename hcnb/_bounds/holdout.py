@@ -20,10 +20,12 @@ from hcnb._checks import (
     check_same_order,
     check_within,
     checked_range,
+    is_column,
     probability,
 )
 
 MAX_GROUPS = 10_000
+_MAX_ROWS_SHOWN = 60
 _FIXED_BEFOREHAND = (
     "It also assumes that their number was fixed beforehand. To add points until the bound is low "
     "enough, pass the losses as numbers and not as booleans, or use hcnb.Audit."
@@ -32,7 +34,7 @@ _FIXED_BEFOREHAND = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HoldoutBound:
-    """Bounds on the expected loss on unseen data: with groups, on that of the `worst` one.
+    """Bounds on the expected loss on unseen data. With groups, they are the `worst` group's.
 
     Each of `upper` and `lower` fails with probability at most delta.
     """
@@ -53,11 +55,11 @@ class HoldoutBound:
 
     def __repr__(self) -> str:
         table = self._table()
-        return self._sentence + ("" if table is None else f"\n{table}")
+        return self._sentence if table is None else f"{self._sentence}\n{table}"
 
     def _repr_html_(self) -> str:
         table = self._table()
-        below = "" if table is None else table.to_html(max_rows=60)
+        below = "" if table is None else table.to_html(max_rows=_MAX_ROWS_SHOWN)
         return f"<blockquote>{html.escape(self._sentence)}</blockquote>{below}"
 
 
@@ -97,13 +99,15 @@ def holdout_bound(
     >>> round(holdout_bound(np.arange(1000) < 20).upper, 4)
     0.0289
     """
-    delta, (low, high) = probability("delta", delta), checked_range(loss_range)
+    delta = probability("delta", delta)
+    low, high = checked_range(loss_range)
     values = as_array("losses", losses)
-    if values.shape[1:] not in ((), (1,)) or not (values.ndim and values.size):
+    if not is_column(values.shape) or values.size == 0:
         raise ValueError(f"losses has shape {values.shape}: it needs one loss for each point")
     if values.dtype.kind not in "biuf":
         raise ValueError(f"losses has type {values.dtype}: it needs booleans or numbers")
-    if np.isnan(values := values.ravel()).any():
+    values = values.ravel()
+    if np.isnan(values).any():
         raise ValueError(f"losses is NaN at position {np.isnan(values).argmax()}: it needs a loss")
     check_within("losses contains", values, (low, high))
 

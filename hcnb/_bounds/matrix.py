@@ -14,15 +14,18 @@ from numpy.typing import ArrayLike
 
 from hcnb._checks import as_array, check_within, whole_number
 
-_BYTES_PER_BLOCK = 128
+_BYTES_PER_BLOCK = 128  # of each draw's bits, that are unpacked at a time
+_BLOCK_ENTRIES = 2**21
+_LARGEST_LOSS = 1e150  # its square is still finite
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LossMatrix:
-    """N points by J draws. `np.asarray` gives it as uint8, without its spot checks.
+    """The 0-1 losses of N points on J draws. `np.asarray` gives them without the spot checks.
 
-    Constant rows are flags and the others are bits. `audit_size` points were checked on each draw
-    (0 if every entry was evaluated), and `misses[j]` of them had a loss above the stored one.
+    A point whose loss never changes is stored as one flag, and any other as a row of bits. On each
+    draw, `audit_size` points were spot-checked; it is 0 if every loss was evaluated. On draw j,
+    `misses[j]` of them had a loss above the stored one.
     """
 
     loss_range: ClassVar[tuple[float, float]] = (0.0, 1.0)
@@ -41,19 +44,22 @@ class LossMatrix:
         audit_size: int,
         misses: np.ndarray,
     ) -> Self:
-        """Rows in `band` come from `columns` (J rows of packed bits), the others from `wrong`."""
-        ever, always = (
-            np.unpackbits(fold.reduce(columns), count=len(band)).astype(bool)
-            for fold in (np.bitwise_or, np.bitwise_and)
-        )
-        always_wrong, varies = wrong.copy(), ever & ~always
+        """`columns` holds the losses of the points in `band`, as a row of bits for each draw.
+
+        Any other point keeps its loss in `wrong` on every draw.
+        """
+        ever = np.unpackbits(np.bitwise_or.reduce(columns), count=len(band)).astype(bool)
+        always = np.unpackbits(np.bitwise_and.reduce(columns), count=len(band)).astype(bool)
+        varies = ever & ~always
+        always_wrong = wrong.copy()
         always_wrong[band] = always
-        blocks = [np.empty((0, (len(columns) + 7) // 8), np.uint8)]
+        rows = [np.empty((0, _bytes_for(len(columns))), np.uint8)]
         for start in range(0, columns.shape[1], _BYTES_PER_BLOCK):
-            kept = np.flatnonzero(varies[8 * start : 8 * (start + _BYTES_PER_BLOCK)])
-            losses = np.unpackbits(columns[:, start : start + _BYTES_PER_BLOCK], axis=1)
-            blocks.append(np.packbits(losses[:, kept].T, axis=1))
-        return cls(always_wrong, band[varies], np.concatenate(blocks), audit_size, misses)
+            end = start + _BYTES_PER_BLOCK
+            kept = np.flatnonzero(varies[8 * start : 8 * end])
+            losses = np.unpackbits(columns[:, start:end], axis=1)
+            rows.append(np.packbits(losses[:, kept].T, axis=1))
+        return cls(always_wrong, band[varies], np.concatenate(rows), audit_size, misses)
 
     def first_draws(self, count: int) -> Self:
         """The matrix that a run of `count` draws would give, with their spot checks."""
@@ -86,9 +92,10 @@ class LossMatrix:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FloatLossMatrix:
-    """The same for any loss in `loss_range`. `np.asarray` gives it as floats, without that range.
+    """Any losses in `loss_range`, of N points on J draws. `np.asarray` gives them as floats.
 
-    `misses[j]` sums the checked points' excess losses, as shares of the range.
+    On draw j, the spot-checked points' losses exceed the stored ones by `misses[j]` in all, where
+    the whole range counts as 1.
     """
 
     _values: np.ndarray  # a single column stands for every draw
@@ -109,22 +116,28 @@ class FloatLossMatrix:
         return np.array(np.broadcast_to(self._values, self.shape), dtype, copy=copy is not False)
 
     def __repr__(self) -> str:
-        (points, draws), (low, high) = self.shape, self.loss_range
+        points, draws = self.shape
+        low, high = self.loss_range
         return f"<loss matrix, {points:,} points x {draws:,} draws: losses in [{low:g}, {high:g}]>"
 
 
 AnyLossMatrix = LossMatrix | FloatLossMatrix
-_BLOCK_ENTRIES = 2**21
 
 
 def blocks(count: int, width: int) -> Iterator[slice]:
-    """Slices of `count` rows, each about 16 MB when its rows hold `width` floats."""
+    """Cut `count` rows of `width` floats each into slices of about 16 MB."""
     step = max(1, _BLOCK_ENTRIES // width)
     return (slice(start, start + step) for start in range(0, count, step))
 
 
+def _bytes_for(bits: int) -> int:
+    return (bits + 7) // 8
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
+    """Loss vectors, with one entry for each draw."""
+
     stored: np.ndarray  # float64 values, or uint8 packed bits
     draws: int
 
@@ -140,9 +153,6 @@ class Rows:
             return self.stored[index]
         return np.unpackbits(self.stored[index], axis=-1, count=self.draws).astype(float)
 
-    def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        return ((part, self.values(part)) for part in blocks(len(self), self.draws))
-
     @cached_property
     def norms(self) -> np.ndarray:
         if self.packed:
@@ -151,18 +161,23 @@ class Rows:
 
     @cached_property
     def _words(self) -> np.ndarray:
+        """The bits in words of 64, which are faster to count."""
         padded = np.pad(self.stored, ((0, 0), (0, -self.stored.shape[1] % 8)))
         return np.ascontiguousarray(padded).view(np.uint64)
 
     def inner(self, vector: np.ndarray) -> np.ndarray:
-        return np.concatenate([block @ vector for _, block in self._blocks()]) / self.draws
+        """Each row's inner product with the vector."""
+        products = [self.values(part) @ vector for part in blocks(len(self), self.draws)]
+        return np.concatenate(products) / self.draws
 
     def gram_column(self, index: int) -> np.ndarray:
+        """Each row's inner product with the row at that index."""
         if not self.packed:
             return self.inner(self.stored[index])
         return np.bitwise_count(self._words & self._words[index]).sum(axis=1) / self.draws
 
     def combine(self, weights: np.ndarray) -> np.ndarray:
+        """The weighted sum of the rows."""
         used = np.flatnonzero(weights)
         total = np.zeros(self.draws)
         for part in blocks(len(used), self.draws):
@@ -172,23 +187,24 @@ class Rows:
     def first_draws(self, count: int) -> "Rows":
         if not self.packed:
             return Rows(self.stored[:, :count], count)
-        bits = self.stored[:, : (count + 7) // 8].copy()
-        bits[:, -1] &= (0xFF << (-count % 8)) & 0xFF
+        bits = self.stored[:, : _bytes_for(count)].copy()
+        later_draws = -count % 8  # in the last byte, where they are the lowest bits
+        bits[:, -1] &= (0xFF << later_draws) & 0xFF
         return Rows(bits, count)
 
 
 @dataclass(frozen=True, eq=False)
-class Losses:
-    """Point n has the losses `rows[row_of[n]]`."""
+class MergedLosses:
+    """A loss matrix that keeps equal rows only once. Point n has the losses `rows[row_of[n]]`."""
 
     rows: Rows
     row_of: np.ndarray
     repeats: int = 1  # how many draws a single column stands for
 
     @classmethod
-    def merged(cls, rows: Rows, row_of: np.ndarray, repeats: int = 1) -> "Losses":
+    def of(cls, rows: Rows, row_of: np.ndarray, repeats: int = 1) -> "MergedLosses":
         stored = np.ascontiguousarray(rows.stored)
-        keys = stored.view(f"V{stored[0].nbytes}").ravel()
+        keys = stored.view(f"V{stored[0].nbytes}").ravel()  # each row as one string of bytes
         _, first, distinct_of = np.unique(keys, return_index=True, return_inverse=True)
         return cls(Rows(stored[first], rows.draws), distinct_of[row_of], repeats)
 
@@ -204,22 +220,22 @@ class Losses:
         return np.bincount(self.row_of, weights, len(self.rows))
 
     def per_draw(self, weights: np.ndarray) -> np.ndarray:
-        """L(w, theta_j) for each draw j."""
+        """The weighted sum of the points' losses, on each draw."""
         return self.rows.combine(self.row_weights(weights)).repeat(self.repeats)
 
     def per_point(self) -> np.ndarray:
         """The mean loss of each point."""
         return self.rows.inner(np.ones(self.rows.draws))[self.row_of]
 
-    def first_draws(self, count: int) -> "Losses":
+    def first_draws(self, count: int) -> "MergedLosses":
         if self.repeats > 1:
             return replace(self, repeats=count)
-        return Losses.merged(self.rows.first_draws(count), self.row_of)
+        return MergedLosses.of(self.rows.first_draws(count), self.row_of)
 
 
 def read_losses(
     losses: AnyLossMatrix | ArrayLike, loss_range: tuple[float, float] | None = None
-) -> Losses:
+) -> MergedLosses:
     """Check the losses and merge equal rows. A `loss_range` is enforced and mapped onto [0, 1]."""
     if isinstance(losses, AnyLossMatrix) and loss_range not in (None, losses.loss_range):
         raise ValueError(
@@ -228,26 +244,32 @@ def read_losses(
     if isinstance(losses, LossMatrix):
         return _from_matrix(losses)
     if isinstance(losses, FloatLossMatrix):
-        array, repeats = losses._values, losses.shape[1] // losses._values.shape[1]
+        array = losses._values
+        repeats = losses.shape[1] // array.shape[1]
     else:
-        array, repeats = _checked_array(losses, loss_range), 1
+        array = _checked_array(losses, loss_range)
+        repeats = 1
     low, high = loss_range or (0, 1)
     points, draws = array.shape
     parts = [array[part] for part in blocks(points, draws)]
-    if all(((part == np.float64(low)) | (part == np.float64(high))).all() for part in parts):
-        stored = np.concatenate([np.packbits(part == np.float64(high), axis=1) for part in parts])
+    # NumPy would round a Python float to the array's precision before comparing them.
+    bottom, top = np.array([low, high], np.float64)
+    if all(((part == bottom) | (part == top)).all() for part in parts):
+        stored = np.concatenate([np.packbits(part == top, axis=1) for part in parts])
     else:
         stored = (array.astype(float) - low) / (high - low) + 0.0  # + 0.0 turns -0.0 into 0.0
-        stored = stored.clip(0, 1, out=stored) if loss_range else stored
-    return Losses.merged(Rows(stored, draws), np.arange(points), repeats)
+        if loss_range:
+            stored.clip(0, 1, out=stored)
+    return MergedLosses.of(Rows(stored, draws), np.arange(points), repeats)
 
 
-def _from_matrix(matrix: LossMatrix) -> Losses:
+def _from_matrix(matrix: LossMatrix) -> MergedLosses:
+    """Row 0 is for the points that are never wrong, and row 1 for those that always are."""
     draws = matrix.shape[1]
     constant = np.packbits(np.repeat([[False], [True]], draws, axis=1), axis=1)
     row_of = matrix._always_wrong.astype(np.intp)
     row_of[matrix._varying] = 2 + np.arange(len(matrix._varying))
-    return Losses.merged(Rows(np.concatenate([constant, matrix._bits]), draws), row_of)
+    return MergedLosses.of(Rows(np.concatenate([constant, matrix._bits]), draws), row_of)
 
 
 def _checked_array(losses: ArrayLike, loss_range: tuple[float, float] | None) -> np.ndarray:
@@ -258,7 +280,7 @@ def _checked_array(losses: ArrayLike, loss_range: tuple[float, float] | None) ->
     if array.ndim != 2 or array.size == 0 or array.dtype.kind not in "biuf":
         raise ValueError(f"losses has shape {array.shape} and type {array.dtype}: {allowed}")
     for extreme in float(array.min()), float(array.max()):
-        if not abs(extreme) < 1e150:  # its square must be finite too
+        if not abs(extreme) < _LARGEST_LOSS:
             raise ValueError(f"losses contains {extreme}: losses must be finite, and below 1e150")
     if loss_range:
         check_within("losses contains", array, loss_range)

@@ -1,7 +1,8 @@
-"""The constants of equation (14), and the rate of Theorem 3.1."""
+"""The constants of equation (14), and the rate of Theorem 3.1. The symbols are as in `coreset`."""
 
 import math
 from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,22 +16,27 @@ from hcnb._checks import whole_number
 _MAX_OPERATIONS = 2e10  # beyond this, r and etabar take the values that are always valid
 _MAX_SVD_ENTRIES = 1e7
 _MAX_EXACT_DIMENSIONS = 7
-_NULL, _CLEAR = 1e-13, 1e-6  # a singular value between these leaves the rank unclear
+# A singular value between these two leaves the rank unclear.
+_NULL = 1e-13
+_CLEAR = 1e-6
 
 
 @dataclass(frozen=True)
 class Constants:
     """Equation (14). `r` is a lower bound and `etabar` an upper one, which keeps the rate valid."""
 
-    sigma: float
-    eta: float
-    etabar: float
-    r: float
+    sigma: float  # the norm of every vertex of the polytope
+    eta: float  # sqrt(1 - ||L||^2 / sigma^2), where L is the target
+    etabar: float  # the largest distance between two vertices, over sigma
+    r: float  # the distance from L to the polytope's boundary
 
     @property
     def log_beta(self) -> float:
         """Use this in place of beta, which is often within rounding of 1."""
-        return math.log1p(-((self.r / (self.sigma * self.etabar)) ** 2)) / 2 if self.r else 0.0
+        if self.r == 0:
+            return 0.0
+        ratio = self.r / (self.sigma * self.etabar)
+        return math.log1p(-(ratio**2)) / 2
 
     @property
     def beta(self) -> float:
@@ -41,6 +47,7 @@ class Constants:
         m = whole_number("m", m)
         if self.eta == 0 or self.etabar == 0:
             return 0.0
+        # These are the logarithms of the two terms in the denominator, which could overflow.
         geometric = 2 * math.log(self.etabar) - 2 * (m - 2) * self.log_beta
         linear = 2 * math.log(self.eta) + math.log(m - 1) if m > 1 else -math.inf
         decay = math.exp(self.log_beta - np.logaddexp(geometric, linear) / 2)
@@ -89,26 +96,28 @@ def _inradius(polytope: Polytope) -> float:
 
 
 def _diameter(polytope: Polytope) -> float:
+    """The largest distance between two of the e_n, or a bound on it where that takes too long."""
     rows = polytope.rows
-    lowest_possible = 0.0 if rows.packed or rows.stored.min() >= 0 else -1.0
-    cosine = lowest_possible
-    if len(rows) ** 2 * rows.draws <= _MAX_OPERATIONS:
-        parts = list(blocks(len(rows), max(len(rows), rows.draws)))
+    if len(rows) ** 2 * rows.draws > _MAX_OPERATIONS:
+        has_negative_loss = not rows.packed and rows.stored.min() < 0
+        cosine = -1.0 if has_negative_loss else 0.0  # the lowest possible
+    else:
+        parts = blocks(len(rows), max(len(rows), rows.draws))
         cosine = min(
             (polytope.directions(part) @ polytope.directions(other).T).min()
-            for i, part in enumerate(parts)
-            for other in parts[i:]
+            for part, other in combinations_with_replacement(parts, 2)
         )
     return math.sqrt(max(0.0, 2 - 2 * cosine))
 
 
 def _offsets(polytope: Polytope) -> np.ndarray:
+    """A row e_n - L / sigma for each vertex."""
     centre = polytope.target / (polytope.sigma * math.sqrt(polytope.rows.draws))
     return polytope.directions() - centre
 
 
 def _affine_coordinates(polytope: Polytope) -> np.ndarray | None:
-    """The e_n - L / sigma in an orthonormal basis of their span; None if its rank is unclear."""
+    """The offsets in an orthonormal basis of their span. It is None if their rank is unclear."""
     offsets = _offsets(polytope)
     if len(offsets) < offsets.shape[1]:  # the same inner products, in fewer dimensions
         offsets = np.transpose(np.linalg.qr(offsets.T, mode="r"))
@@ -126,18 +135,23 @@ def _right_singular(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _inradius_lower_bound(polytope: Polytope) -> float:
-    """sigma / max_n ||C^+ (e_n - mu)||, where mu and C are the moments of e_n under p_n ||l_n||.
+    """A lower bound on r, which is exact if the e_n are affinely independent.
 
-    For any d in the range of C up to that length, q_n (1 + <e_n - mu, C^+ d>) is a distribution
-    with mean mu + d. The bound is exact for affinely independent e_n.
+    Draw e_n with a probability q_n in proportion to p_n ||l_n||. Call its mean mu, its covariance
+    C, and the pseudo-inverse C^+. Then q_n (1 + <e_n - mu, C^+ d>) is a distribution with the mean
+    mu + d, for any d in the range of C that is no longer than 1 / max_n ||C^+ (e_n - mu)||.
+    The bound is sigma times that length.
     """
-    count, draws = len(polytope.rows), polytope.rows.draws
+    count = len(polytope.rows)
+    draws = polytope.rows.draws
     if count * draws > _MAX_SVD_ENTRIES or count * draws * min(count, draws) > _MAX_OPERATIONS:
         return 0.0
     q = polytope.mass * polytope.rows.norms / polytope.sigma
     if count > draws:  # C may have a clear inverse, which is far cheaper than two decompositions
-        weighted = np.sqrt(q)[:, None] * (offsets := _offsets(polytope))
-        spectrum = np.linalg.eigvalsh(covariance := weighted.T @ weighted)
+        offsets = _offsets(polytope)
+        weighted = np.sqrt(q)[:, None] * offsets
+        covariance = weighted.T @ weighted
+        spectrum = np.linalg.eigvalsh(covariance)
         if spectrum[0] > max(_CLEAR * spectrum[-1], _CLEAR**2 * count):
             steps = offsets @ np.linalg.inv(covariance)
             return float(polytope.sigma / np.linalg.norm(steps, axis=1).max())
@@ -147,4 +161,5 @@ def _inradius_lower_bound(polytope: Polytope) -> float:
     values, axes = _right_singular(np.sqrt(q)[:, None] * coordinates)
     if values[-1] <= _CLEAR * values[0]:
         return 0.0
-    return float(polytope.sigma / np.linalg.norm(coordinates @ axes.T / values**2, axis=1).max())
+    steps = coordinates @ axes.T / values**2
+    return float(polytope.sigma / np.linalg.norm(steps, axis=1).max())

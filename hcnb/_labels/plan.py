@@ -14,6 +14,7 @@ from hcnb._checks import (
     as_array,
     check_same_order,
     index_of,
+    is_column,
     probability,
     refuse,
     seed_or_fresh,
@@ -111,7 +112,7 @@ class AuditPlan:
         wrong = as_array("errors", errors)
         count = len(self.indices)
         allowed = f"errors must be {count} booleans, one for each of the plan's indices"
-        if wrong.shape not in ((count,), (count, 1)):
+        if not is_column(wrong.shape) or len(wrong) != count:
             raise ValueError(f"errors has shape {wrong.shape}: {allowed}")
         invalid = wrong[(wrong != 0) & (wrong != 1)]
         if len(invalid):
@@ -268,10 +269,11 @@ def _two_strata(
 
 def checked_confidence(confidence: Any) -> np.ndarray:
     allowed = f"confidence must be one number for each point, for 1 to {MAX_POINTS:,} points"
-    shape = getattr(confidence, "shape", None)
+    # The shape is checked first, since an input that is too large may not fit in an array.
+    shape: Any = getattr(confidence, "shape", None)
     if shape is None:
         shape = (len(confidence),) if hasattr(confidence, "__len__") else ()
-    if not (shape and 1 <= shape[0] <= MAX_POINTS and tuple(shape[1:]) in ((), (1,))):
+    if not is_column(shape) or not 1 <= shape[0] <= MAX_POINTS:
         raise ValueError(f"confidence has shape {tuple(shape)}: {allowed}")
     values = as_array("confidence", confidence)
     try:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hcnb._bounds.groups import indices_by_part, read_groups
-from hcnb._checks import as_array, brief, check_same_order, index_of, refuse, warn_caller
+from hcnb._checks import as_array, brief, check_same_order, index_of, is_column, refuse, warn_caller
 from hcnb._labels.classes import Classes, ClassName, class_name
 from hcnb._labels.items import Items, is_default, pack, plain, unpack, warn_of_unused_index
 from hcnb._labels.ledger import Ledger, shown
@@ -25,7 +25,7 @@ def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[Cl
     if isinstance(predictions, pd.DataFrame | range):
         predictions = np.asarray(predictions)
     shape = tuple(getattr(predictions, "shape", ()))
-    if not shape or shape[1:] not in ((), (1,)):
+    if not is_column(shape):
         raise ValueError(
             f"{source} has shape {shape}: it needs one predicted class for each item, and no scores"
         )
