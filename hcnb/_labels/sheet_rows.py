@@ -143,7 +143,8 @@ def _positions(table: Table, ledger: Ledger) -> list[int]:
     """Find each row's item. If its id is unknown, try in turn what else it may stand for."""
     texts = table.cells.id
     table.refuse(texts[texts == ""], "it has no id")
-    padded = {str(name).strip(): name for name in ledger.asked.values()}
+    padded = {sheets.guarded(str(name)).strip(): name for name in ledger.asked.values()}
+    padded |= {str(name).strip(): name for name in ledger.asked.values()}
     readings: list[Callable[[str], Any]] = [
         _without_apostrophe,
         # An accented letter has two encodings.

@@ -284,14 +284,18 @@ def write_batch(file: Path, ids: Sequence[str], separator: str, classes: Sequenc
     if is_workbook(file):
         _write_workbook(file, ids)
         return
-    cells = [f"'{name}" if name.lstrip().startswith(FORMULA_STARTS) else name for name in ids]
     # Some spreadsheets split at each of these, whatever the separator is.
     quoting = csv.QUOTE_ALL if re.search("[,;\t\r\n]", "".join(ids)) else csv.QUOTE_MINIMAL
-    table = pd.DataFrame({"id": cells, "label": ""})
+    table = pd.DataFrame({"id": [guarded(name) for name in ids], "label": ""})
     text = table.to_csv(index=False, sep=separator, quoting=quoting)
     # Excel reads a file as UTF-8, and saves it so, only if it starts with a byte-order mark.
     needs_mark = not (text.isascii() and "".join(classes).isascii())
     write_text(file, f"\ufeff{text}" if needs_mark else text)
+
+
+def guarded(text: str) -> str:
+    """An apostrophe stops a spreadsheet from running a CSV cell as a formula."""
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
 
 
 def _write_workbook(file: Path, ids: Sequence[str]) -> None:

@@ -356,3 +356,11 @@ def test_an_audit_from_python_goes_on_from_the_command_line(audit):
     hcnb.Audit([1, 2]).to_json("bare")
     assert status(audit, "bare")["upper"] == 1
     assert "has no predictions" in audit("next bare 1 batch", fails=True)
+
+
+def test_ids_with_spaces_that_look_like_formulas_come_back(audit):
+    ids = [" =a", "-b ", "c "]
+    python = hcnb.ClassifierAudit([0, 1, 1], [1, 2, 3], ids=ids, path="shared")
+    audit("next shared 3 batch")
+    audit("add shared IN", Path("batch").read_text().replace(",\n", ",1\n"))
+    assert python.answers == dict.fromkeys(ids, 1)
