@@ -65,7 +65,7 @@ class Learner:
                 message += f" {self._suspect(labels, names)}"
             raise ValueError(message)
         if scores.dtype.kind not in "biuf" or not (scores < np.inf).all():
-            raise ValueError("fit returns NaN, infinity or something else than numbers as scores")
+            raise ValueError("fit returns NaN, infinity or something other than numbers as scores")
         scores = np.maximum(scores, _LOWEST_SCORE, dtype=float)  # a copy, which we may change
         if not names:
             return scores, list(range(scores.shape[1]))

@@ -324,7 +324,7 @@ class Ledger:
             return
         saved = self.open(self.file, self.kind)
         if not self._is_about_the_same(saved):
-            raise ValueError(f"{self.file} now holds something else than when it was opened")
+            raise ValueError(f"{self.file} now holds something else: it was replaced after opening")
         # A failed save, as on a full disk, leaves answers that only we have.
         unsaved = {at: answer for at, answer in self.answers.items() if at not in saved.answers}
         self.answers = saved.answers | unsaved

@@ -279,7 +279,7 @@ def checked_confidence(confidence: Any) -> np.ndarray:
     try:
         scores = np.ascontiguousarray(values, float).reshape(shape[0])
     except (TypeError, ValueError):
-        raise ValueError(f"confidence holds something else than numbers: {allowed}") from None
+        raise ValueError(f"confidence holds something other than numbers: {allowed}") from None
     if np.isnan(scores).any():
         raise ValueError(f"confidence is NaN at point {np.isnan(scores).argmax()}: {allowed}")
     return scores

@@ -102,7 +102,7 @@ def write_page(audit: Audit, page: Path) -> None:
     audit_file = findings.setup.ledger.file
     is_html = page.suffix.lower() in (".html", ".htm")
     if page.is_file() and (not is_html or page.samefile(audit_file or page)):
-        raise ValueError(f"{page} already holds something else than a report: choose a new name")
+        raise ValueError(f"{page} already holds something other than a report: choose a new name")
     facts = _summary(findings)
     meaning = _VERDICTS[findings.verdict]
     if not facts["require"]:

@@ -137,7 +137,7 @@ def _notes_on_hopeless_rows(findings: Findings) -> list[str]:
         elif not row.is_undefined:
             continue
         elif row.metric == "fpr":
-            reason = f"No item is other than {positive}"
+            reason = f"Every item is of the class {positive}"
         else:
             reason = f"No item is of the class {positive}"
         rows_by_reason[reason].append(row)

@@ -38,7 +38,7 @@ def read_predictions(file: Path, columns: Columns) -> Table:
 
     digits = cells.confidence.str.replace(",", ".").str.removesuffix("%").str.strip()
     confidence = pd.to_numeric(digits, errors="coerce")
-    table.refuse(cells.confidence[confidence.isna()], "the confidence {} is no number")
+    table.refuse(cells.confidence[confidence.isna()], "the confidence {} is not a number")
     is_percent = cells.confidence.str.endswith("%")
     table.cells = cells.assign(confidence=confidence.mask(is_percent, confidence / 100))
     return table

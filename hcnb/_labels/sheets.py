@@ -69,8 +69,8 @@ def about_rows(file: Path, rows: Sequence[int], problem: str) -> str:
     message = f"{file}, row {rows[0]}: {problem}"
     if len(rows) == 1:
         return message
-    others = ", ".join(map(str, rows[1:_MAX_ROWS_NAMED]))
-    return f"{message}. More rows are like it, {len(rows):,} in all, such as {others}"
+    others = ", ".join(f"row {row}" for row in rows[1:_MAX_ROWS_NAMED])
+    return f"{message}. In all, {len(rows):,} rows have this fault: see also {others}"
 
 
 def is_workbook(file: Path) -> bool:

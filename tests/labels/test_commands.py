@@ -138,7 +138,7 @@ def test_a_bad_batch_is_named_by_its_row_and_changes_nothing(content, message, a
 
 @pytest.mark.parametrize(
     "row, message",
-    [("8,,1", "no prediction"), ("8,cat,high", "no number"), ("'-5,cat,1", "apostrophe")],
+    [("8,,1", "no prediction"), ("8,cat,high", "not a number"), ("'-5,cat,1", "apostrophe")],
 )
 def test_bad_predictions_are_named_by_their_row(row, message, audit):
     error = audit("start IN other", POOL + row, fails=True)
