@@ -14,7 +14,10 @@ _RARE_UPDATES = {"delay": 50, "mininterval": 50, "miniters": 1}  # the first two
 def progress(
     label: str, steps: Iterable[Any] | None = None, in_jobs: bool = False, **options: Any
 ) -> tqdm:
-    """A bar that appears only if the work takes more than a moment."""
+    """A bar that appears only if the work takes more than a moment.
+
+    With `in_jobs`, it also appears in a job of `hcnb run`.
+    """
     if in_jobs and os.environ.get(IN_JOB):  # each update is a line of the command's output
         return tqdm(steps, label, leave=False, disable=False, **_RARE_UPDATES, **options)
     if _is_batch_notebook():  # each update stays in the executed notebook
@@ -37,9 +40,12 @@ def announce(message: str) -> None:
 
 
 def format_duration(seconds: float) -> str:
-    """
+    """Round to the largest unit of which there are at least two.
+
     >>> [format_duration(seconds) for seconds in (0.2, 50, 400, 40000)]
     ['1 s', '50 s', '7 min', '11 h']
     """
-    unit, size = next(u for u in (("h", 3600), ("min", 60), ("s", 0)) if seconds >= 2 * u[1])
-    return f"{max(1, round(seconds / max(1, size))):,} {unit}"
+    for unit, size in [("h", 3600), ("min", 60)]:
+        if seconds >= 2 * size:
+            return f"{round(seconds / size):,} {unit}"
+    return f"{max(1, round(seconds))} s"

@@ -4,7 +4,7 @@ import html
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from decimal import ROUND_FLOOR
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,16 +13,19 @@ from scipy.special import betainccinv
 
 from hcnb._bounds.certificate import percent, rounded
 from hcnb._bounds.concentration import mean_upper
+from hcnb._bounds.groups import indices_by_part, read_groups
 from hcnb._checks import (
     as_array,
     brief,
     check_same_order,
     check_within,
     checked_range,
+    is_column,
     probability,
 )
 
 MAX_GROUPS = 10_000
+_MAX_ROWS_SHOWN = 60
 _FIXED_BEFOREHAND = (
     "It also assumes that their number was fixed beforehand. To add points until the bound is low "
     "enough, pass the losses as numbers and not as booleans, or use hcnb.Audit."
@@ -31,7 +34,7 @@ _FIXED_BEFOREHAND = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HoldoutBound:
-    """Bounds on the expected loss on unseen data: with groups, on that of the `worst` one.
+    """Bounds on the expected loss on unseen data. With groups, they are the `worst` group's.
 
     Each of `upper` and `lower` fails with probability at most delta.
     """
@@ -52,11 +55,11 @@ class HoldoutBound:
 
     def __repr__(self) -> str:
         table = self._table()
-        return self._sentence + ("" if table is None else f"\n{table}")
+        return self._sentence if table is None else f"{self._sentence}\n{table}"
 
     def _repr_html_(self) -> str:
         table = self._table()
-        below = "" if table is None else table.to_html(max_rows=60)
+        below = "" if table is None else table.to_html(max_rows=_MAX_ROWS_SHOWN)
         return f"<blockquote>{html.escape(self._sentence)}</blockquote>{below}"
 
 
@@ -96,13 +99,15 @@ def holdout_bound(
     >>> round(holdout_bound(np.arange(1000) < 20).upper, 4)
     0.0289
     """
-    delta, (low, high) = probability("delta", delta), checked_range(loss_range)
+    delta = probability("delta", delta)
+    low, high = checked_range(loss_range)
     values = as_array("losses", losses)
-    if values.shape[1:] not in ((), (1,)) or not (values.ndim and values.size):
+    if not is_column(values.shape) or values.size == 0:
         raise ValueError(f"losses has shape {values.shape}: it needs one loss for each point")
     if values.dtype.kind not in "biuf":
         raise ValueError(f"losses has type {values.dtype}: it needs booleans or numbers")
-    if np.isnan(values := values.ravel()).any():
+    values = values.ravel()
+    if np.isnan(values).any():
         raise ValueError(f"losses is NaN at position {np.isnan(values).argmax()}: it needs a loss")
     check_within("losses contains", values, (low, high))
 
@@ -117,7 +122,7 @@ def holdout_bound(
 
     check_same_order(losses=losses, groups=groups)
     codes, names = read_groups(groups, len(values), MAX_GROUPS)
-    parts = np.split(values[codes.argsort(kind="stable")], np.bincount(codes).cumsum()[:-1])
+    parts = [values[indices] for indices in indices_by_part(codes, len(names))]
     table = pd.DataFrame([_summary(part, delta / len(names), low, high) for part in parts], names)
     table = table.sort_values("upper", ascending=False, kind="stable")
     worst = table.index.tolist()[0]
@@ -162,41 +167,3 @@ def assumption(points: str) -> str:
         f"This assumes that {points} are independent draws from the same distribution as the "
         "unseen data, and played no part in training or choosing the model."
     )
-
-
-def _group_name(name: Any) -> Any:
-    """A tensor's hash is its id, so it is unwrapped; a date would become a number."""
-    return name.tolist() if hasattr(name, "tolist") and type(name) is not np.datetime64 else name
-
-
-def read_groups(groups: Any, points: int, limit: int) -> tuple[np.ndarray, pd.Index]:
-    """Each point's group as a number, and the groups' names in that numbering."""
-    kind = type(groups).__name__
-    is_listed = isinstance(groups, list | tuple | range | pd.MultiIndex)
-    if is_listed and len(groups) and all(isinstance(part, pd.Series) for part in groups):
-        groups = pd.concat(groups, axis=1)
-    elif is_listed:
-        groups = pd.Series([*map(_group_name, groups)])
-    elif hasattr(groups, "detach") or isinstance(groups, np.ndarray):
-        groups = as_array("groups", groups)
-    shape = tuple(getattr(groups, "shape", ()))
-    if shape[:1] != (points,) or len(shape) > 2 or 0 in shape:
-        raise ValueError(
-            f"groups is a {kind} of shape {shape}: it needs one name for each of the {points:,} "
-            "points, or one row of names"
-        )
-    columns = pd.DataFrame(groups)
-    is_missing = columns.isna().any(axis=1).to_numpy()
-    if is_missing.any():
-        raise ValueError(
-            f"groups is missing at position {is_missing.argmax()}: give that point a group"
-        )
-    if columns.shape[1] == 1:
-        codes, values = pd.factorize(columns.iloc[:, 0])
-        names = pd.Index(values, name="group", tupleize_cols=False)
-    else:
-        codes, values = pd.MultiIndex.from_frame(columns).factorize()
-        names = values.set_names(list(columns))
-    if len(names) > limit:
-        raise ValueError(f"groups has {len(names):,} names: the limit is {limit:,}")
-    return codes, names

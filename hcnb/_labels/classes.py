@@ -1,4 +1,4 @@
-"""Class names, and which of them a label means however it was typed or saved."""
+"""Class names, and which of them a label means, however it was typed or saved."""
 
 import re
 import unicodedata
@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hcnb._checks import as_array, brief, refuse
+from hcnb._checks import refuse
 from hcnb._labels.items import plain
-from hcnb._labels.ledger import CANNOT_LABEL, Answer, Ledger, shown
+from hcnb._labels.ledger import CANNOT_LABEL
 
 ClassName = str | int | float | bool
-_STRAY_NUMBERS = 0.1  # the share of a first batch of names that may be numbers
 
 
 def is_blank(label: Any) -> bool:
@@ -42,28 +41,6 @@ def class_name(value: Any) -> ClassName | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value
-
-
-def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[ClassName]]:
-    """Each item's class as a number, and the classes in that numbering."""
-    if hasattr(predictions, "detach"):
-        predictions = as_array(source, predictions)
-    if isinstance(predictions, list | tuple):
-        predictions = pd.Series([plain(value) for value in predictions], dtype=object)
-    if isinstance(predictions, pd.DataFrame | range):
-        predictions = np.asarray(predictions)
-    shape = tuple(getattr(predictions, "shape", ()))
-    if not shape or shape[1:] not in ((), (1,)):
-        raise ValueError(
-            f"{source} has shape {shape}: it needs one predicted class for each item, and no scores"
-        )
-    column = pd.Series(predictions[:, 0] if len(shape) == 2 else predictions)
-    codes, values = pd.factorize(column, use_na_sentinel=False)
-    names = [class_name(value) for value in values]
-    if None in names:
-        position = int((codes == names.index(None)).argmax())
-        raise ValueError(f"{source} has no class at position {position}: it needs a text or number")
-    return codes, [name for name in names if name is not None]
 
 
 def as_number(text: str) -> Decimal | str:
@@ -103,7 +80,7 @@ class Classes:
         return number
 
     def add(self, name: ClassName) -> int:
-        """The number of the class with that name, which is new unless there already is one."""
+        """Add the class unless it is already here, and return its number."""
         if spelling(name) in self._by_spelling:
             return self._by_spelling[spelling(name)]
         return self._append(name)
@@ -122,7 +99,10 @@ class Classes:
             self.add(name)
 
     def number_of(self, label: Any) -> int | None:
-        """The class with that name, or else the only one that is the same word or number."""
+        """The number of the class that a label means, or None if that is unclear.
+
+        An exact name wins. Failing that, the label must loosely match one class and no other.
+        """
         name = label if type(label) is str else class_name(label)
         if name is None:
             return None
@@ -133,57 +113,7 @@ class Classes:
         alike = self._by_loose_spelling.get(loose_spelling(name), [])
         return alike[0] if len(alike) == 1 else None
 
-
-def read_pool_labels(
-    source: str, pairs: list[tuple[int, Any]], ledger: Ledger, correct: bool = False
-) -> tuple[dict[int, Answer], list[str]]:
-    """The good labels by position, and a message for each bad one.
-
-    A pool has no predictions to learn its classes from. Unless they were declared, its labels are
-    all names or all numbers, like the earlier ones.
-    """
-    declared = Classes(ledger.classes)
-    pairs = [(position, plain(label)) for position, label in pairs]
-    replaced = dict(pairs) if correct else {}
-    earlier = [
-        at for at, label in ledger.answers.items() if label is not None and at not in replaced
-    ]
-    if earlier:
-        are_names = isinstance(ledger.answers[earlier[0]], str)
-    else:  # a text among numbers, such as "?", is far commoner than a number among names
-        numbers = sum(isinstance(class_name(label), int) for _, label in pairs)
-        are_names = numbers < _STRAY_NUMBERS * len(pairs)
-    allowed = "a class name" if are_names else "a class index, from 0"
-    if declared.names:
-        allowed = f"one of the classes {brief(repr(declared.names))}"
-    elif earlier:
-        allowed += (
-            f", since item {earlier[0]} has the label {shown(ledger.answers[earlier[0]])}. If the "
-            "earlier labels are wrong, correct them all at once. classes= refuses such slips"
-        )
-
-    batch: dict[int, Answer] = {}
-    problems = []
-    disputed = set()
-    for position, label in pairs:
-        name = _class_meant(label, declared, are_names)
-        if name is None and not is_cannot_label(label):
-            problems.append(
-                f"{source}, for item {position}, gives the label {shown(label)}: "
-                f"it must be {allowed}"
-            )
-        elif batch.setdefault(position, name) != name:
-            problems.append(f"{source} gives item {position} two different labels")
-            disputed.add(position)
-    return {at: label for at, label in batch.items() if at not in disputed}, problems
-
-
-def _class_meant(label: Any, declared: Classes, are_names: bool) -> Any:
-    """The label as the ledger keeps it, or None if it is not a class."""
-    if declared.names:
-        number = declared.number_of(label)
-        return None if number is None else declared.names[number]
-    name = None if is_cannot_label(label) else class_name(label)
-    if isinstance(name, str):
-        return spelling(name).strip() if are_names else None
-    return int(name) if isinstance(name, int) and name >= 0 and not are_names else None
+    def name_of(self, label: Any, otherwise: Any = None) -> Any:
+        """The name of the class that `number_of` finds, or `otherwise` if it finds none."""
+        number = self.number_of(label)
+        return otherwise if number is None else self.names[number]

@@ -138,7 +138,7 @@ def test_a_bad_batch_is_named_by_its_row_and_changes_nothing(content, message, a
 
 @pytest.mark.parametrize(
     "row, message",
-    [("8,,1", "no prediction"), ("8,cat,high", "no number"), ("'-5,cat,1", "apostrophe")],
+    [("8,,1", "no prediction"), ("8,cat,high", "not a number"), ("'-5,cat,1", "apostrophe")],
 )
 def test_bad_predictions_are_named_by_their_row(row, message, audit):
     error = audit("start IN other", POOL + row, fails=True)
@@ -356,3 +356,11 @@ def test_an_audit_from_python_goes_on_from_the_command_line(audit):
     hcnb.Audit([1, 2]).to_json("bare")
     assert status(audit, "bare")["upper"] == 1
     assert "has no predictions" in audit("next bare 1 batch", fails=True)
+
+
+def test_ids_with_spaces_that_look_like_formulas_come_back(audit):
+    ids = [" =a", "-b ", "c "]
+    python = hcnb.ClassifierAudit([0, 1, 1], [1, 2, 3], ids=ids, path="shared")
+    audit("next shared 3 batch")
+    audit("add shared IN", Path("batch").read_text().replace(",\n", ",1\n"))
+    assert python.answers == dict.fromkeys(ids, 1)
