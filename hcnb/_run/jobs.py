@@ -24,15 +24,9 @@ from hcnb._run.grids import MAX_JOBS, Combination
 from hcnb._run.notebooks import UserNotebook, part_cells, read_notebook
 from hcnb._run.plan import Plan
 from hcnb.experiments import _data
-from hcnb.experiments._parameters import (
-    AblationParameters,
-    OwnParameters,
-    Parameters,
-    TheoryParameters,
-    literals,
-)
+from hcnb.experiments._parameters import Parameters, is_own, literals
 from hcnb.experiments._records import stored_files
-from hcnb.experiments._settings import Run
+from hcnb.experiments._studies import selection
 
 TO_RUN = "to run"
 _AFTER_TRAINING = ("sigma", "draws", "delta", "output_dir")
@@ -90,9 +84,9 @@ class Job:
     def data(self) -> tuple[str, Path | None] | None:
         """The data set on disk whose presence or content can change its outputs, and its folder."""
         params = self.parameters
-        if isinstance(params, TheoryParameters | OwnParameters) or (
-            params.dataset == "mnist-5k" and not self.whole
-        ):
+        if params.NOTEBOOK == "theory" or is_own(params.NOTEBOOK):
+            return None
+        if params.dataset == "mnist-5k" and not self.whole:
             return None
         return params.dataset.removesuffix("-5k"), params.data_dir
 
@@ -141,7 +135,7 @@ def _jobs_of(notebook: str | UserNotebook | Combination, params: Parameters) -> 
             yield replace(job, name=f"{job.name}-{notebook.label}", combination=notebook)
         return
     source = notebook if isinstance(notebook, UserNotebook) else None
-    if source and source.reads_seed and isinstance(params, OwnParameters) and len(params.seed) > 1:
+    if source and source.reads_seed and is_own(params.NOTEBOOK) and len(params.seed) > 1:
         # A last job for all the seeds would give its cells a list, and so other data or code.
         for seed in params.seed:
             alone = replace(source, name=f"{source}-seed{seed}")
@@ -161,13 +155,13 @@ def _jobs_of(notebook: str | UserNotebook | Combination, params: Parameters) -> 
 
 
 def _parts(params: Parameters, source: UserNotebook | None) -> Iterator[Job]:
-    if isinstance(params, TheoryParameters):
+    if params.NOTEBOOK == "theory":
         return
     grids: list[tuple[str, Parameters, tuple[int, ...], tuple[int, ...]]]
-    if isinstance(params, AblationParameters):
+    if params.NOTEBOOK == "ablations":
         grids = [
             (f"{source or 'ablations'}-{n}", replace(params, study=(n,)), d.checkpoints, d.seeds)
-            for n, d in params.designs.items()
+            for n, d in selection.ablations(params).items()
         ]
     else:
         grids = [(str(source or params.dataset), params, params.checkpoints, params.seed)]
@@ -200,8 +194,7 @@ class JobStatus:
         return found
 
     def of(self, job: Job) -> str:
-        folder = job.parameters.output_dir
-        if (runs := self._runs(job)) and all(any(stored_files(run, folder)) for run in runs):
+        if self._is_recorded(job):
             return "recorded"
         with suppress(OSError, ValueError, KeyError, TypeError):  # no receipt, or a damaged one
             receipt = json.loads(_receipt_file(job).read_bytes())
@@ -237,17 +230,14 @@ class JobStatus:
                 self._failed_downloads[part.data] = error
         raise self._failed_downloads[part.data]
 
-    def _runs(self, job: Job) -> list[Run]:
-        """Those of a part, if records of them would leave it nothing to do."""
+    def _is_recorded(self, job: Job) -> bool:
+        """Whether it is a part whose records all exist, which leaves it nothing to do."""
         params = job.parameters
-        if job.whole or not job.data or isinstance(params, TheoryParameters | OwnParameters):
-            return []
-        if params.recompute:
-            return []
+        if job.whole or not job.data or params.recompute:
+            return False
         digest = self._data_digest(job) or _data.official_digest(params.dataset)
-        if isinstance(params, AblationParameters):
-            return [run for d in params.designs.values() for run in d.runs(params.dataset, digest)]
-        return [*params.runs(digest), *params.runs(digest, getattr(params, "control", False))]
+        keys = [key for study in selection.of_notebook(params) for key in study.record_keys(digest)]
+        return all(any(stored_files(key, params.output_dir)) for key in keys)
 
     def _data_digest(self, job: Job) -> str | None:
         if job.data and job.data not in self._data_digests:

@@ -5,9 +5,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -16,26 +16,22 @@ import nbformat
 from hcnb import _files
 from hcnb._checks import brief, one_line, refuse
 from hcnb._run.seeds import reads_seed
-from hcnb.experiments._parameters import (
-    OF_NOTEBOOK,
-    OPTIONAL,
-    OwnParameters,
-    Parameters,
-    assignments,
-    lacks_parameters,
-    literals,
-)
+from hcnb.experiments import _parameters
+from hcnb.experiments._namespace import assignments
+from hcnb.experiments._parameters import Parameters, literals
 from hcnb.experiments._spelling import check_separators, check_thousands, flag, items, number
+from hcnb.experiments._studies.table import RECORDED_NOTEBOOKS
 
 _MAX_BYTES = 100 * 10**6
 FOLDERS = ("data_dir", "output_dir")
 _PLAIN_NAMES = ("checkpoints", "seed", *FOLDERS)
 _NOT_A_LITERAL = object()
+_UNNAMED = "own"  # stands for the name of a notebook that gives none to `experiments.parameters`
 
 
 def read_notebook(source: str | Path) -> nbformat.NotebookNode:
     """`source` is a shipped name, or a path."""
-    file = source if isinstance(source, Path) else _files.NOTEBOOKS / f"{source}.ipynb"
+    file = source if isinstance(source, Path) else _shipped_file(source)
     if file.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{file} is too large: the limit is {_MAX_BYTES:,} bytes")
     text = file.read_bytes()
@@ -46,6 +42,10 @@ def read_notebook(source: str | Path) -> nbformat.NotebookNode:
     except Exception as error:  # nbformat raises several kinds
         raise ValueError(f"{file} is not a notebook ({brief(one_line(error))})") from None
     return notebook
+
+
+def _shipped_file(name: str) -> Path:
+    return _files.NOTEBOOKS / f"{name}.ipynb"
 
 
 def _tags(cell: nbformat.NotebookNode) -> list[str]:
@@ -105,10 +105,11 @@ class UserNotebook:
     file: Path
     name: str  # of its jobs
     is_list: tuple[tuple[str, bool], ...]  # for each of hcnb's parameters that it declares
-    others: str  # the values of its own parameters, as JSON
+    # These two are JSON, so that the notebook can be a key of a dict.
+    own_given: str  # the values that the parameter file gives to its own parameters
+    own_defaults: str  # the defaults of its own parameters, where they are plain values
     has_parts: bool
     reads_seed: bool  # in the cells of its parts
-    own_defaults: str  # those of its own parameters that are plain values, as JSON
     results_folder: Path  # the run's output folder, which holds the notebook's own
 
     def __str__(self) -> str:
@@ -118,7 +119,7 @@ class UserNotebook:
         """For papermill."""
         ours = literals(params)
         declared = {name: items(ours[name]) if many else ours[name] for name, many in self.is_list}
-        return declared | json.loads(self.others)
+        return declared | json.loads(self.own_given)
 
 
 class NotebookFacts(NamedTuple):
@@ -141,67 +142,76 @@ class NotebookFacts(NamedTuple):
 def check_user_notebook(
     facts: NotebookFacts, given: Mapping[str, Any]
 ) -> tuple[UserNotebook, Parameters]:
-    """Check the values that are `given`. Its outputs get a folder of their own."""
-    file = facts.file
-    called = facts.called
-    default_of = dict(facts.defaults)
-    schema = OF_NOTEBOOK.get(called or "", OwnParameters)
-    ours: Sequence[str] = [field.name for field in fields(schema)] if called else _PLAIN_NAMES
-    values = {name: value for name, value in (default_of | dict(given)).items() if name in ours}
-    if not called:  # a folder that is given must be one, since outputs go there
-        values = {
-            k: v for k, v in values.items() if _is_ours(k, v) or (k in FOLDERS and k in given)
-        }
-        ours = [*values]
-    missing = [name for name in ours if name not in (*values, *OPTIONAL)]
-    if schema is not OwnParameters and missing:
-        raise ValueError(lacks_parameters(str(called), missing))
-    for name in [name for name, value in values.items() if value is _NOT_A_LITERAL]:
-        raise ValueError(
-            f"its parameters cell must give {name} a plain value, unless the parameter file does"
-        )
-    if schema is OwnParameters and "data_dir" not in given:  # it starts from the notebook's folder
-        default_of.pop("data_dir", None)
-    params, name = schema.read(values | {"_name": called or "own"}), file.stem
+    """Check the values that are `given`. The notebook's outputs get a folder of their own."""
+    ours = _values_for_hcnb(facts, given)
+    params = _parameters.read(facts.called or _UNNAMED, ours)
     results_folder = params.output_dir
-    if file != (_files.NOTEBOOKS / "pretrained.ipynb").resolve():  # which makes shipped records
-        # Relative, so that a project which is moved as a whole keeps its outputs.
-        place = os.fsencode(os.path.relpath(file, params.output_dir.resolve()))
+    name = facts.file.stem
+    if not _makes_committed_records(facts.file):
+        # The path is relative, so that a project which is moved as a whole keeps its outputs.
+        place = os.fsencode(os.path.relpath(facts.file, results_folder.resolve()))
         name = f"{name}-{hashlib.sha256(place).hexdigest()[:6]}"
-        params = replace(params, output_dir=params.output_dir / name)
-    is_list = [
-        (key, isinstance(default, list | tuple))
-        for key, default in default_of.items()
-        if key in ours
-    ]
-    others = {
-        key: _like(key, given[key], default)
-        for key, default in default_of.items()
-        if key in given and key not in ours
-    }
-    own_defaults = {
-        key: default
-        for key, default in default_of.items()
-        if key not in ours and isinstance(default, str | int | float | list | tuple)
-    }
-    found = UserNotebook(
-        file=file,
+        params = replace(params, output_dir=results_folder / name)
+
+    declared = dict(facts.defaults)
+    if _parameters.is_own(params.NOTEBOOK) and "data_dir" not in given:
+        declared.pop("data_dir", None)  # the notebook's own default starts from its own folder
+    is_list = []
+    own_given = {}
+    own_defaults = {}
+    for key, default in declared.items():
+        if key in ours:
+            is_list.append((key, isinstance(default, list | tuple)))
+            continue
+        if key in given:
+            own_given[key] = like_default(key, given[key], default)
+        if isinstance(default, str | int | float | list | tuple):
+            own_defaults[key] = default
+    notebook = UserNotebook(
+        file=facts.file,
         name=name,
         is_list=tuple(is_list),
-        others=json.dumps(others),
+        own_given=json.dumps(own_given),
+        own_defaults=json.dumps(own_defaults, default=str, skipkeys=True),
         has_parts=facts.has_parts,
         reads_seed=facts.reads_seed,
-        own_defaults=json.dumps(own_defaults, default=str, skipkeys=True),
         results_folder=results_folder,
     )
-    return found, params
+    return notebook, params
 
 
-def _is_ours(name: str, value: Any) -> bool:
+def _values_for_hcnb(facts: NotebookFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the notebook's values that are hcnb's parameters, and not its own."""
+    values = {}
+    for name, value in (facts.defaults | dict(given)).items():
+        if facts.called:
+            is_ours = name in _parameters.readers(facts.called)
+        elif name in FOLDERS and name in given:  # outputs go there, so it has to be a folder
+            is_ours = True
+        else:
+            is_ours = name in _PLAIN_NAMES and _has_our_meaning(name, value)
+        if not is_ours:
+            continue
+        if value is _NOT_A_LITERAL:
+            raise ValueError(
+                f"its parameters cell must give {name} a plain value, such as a number, unless "
+                "the parameter file gives one"
+            )
+        values[name] = value
+    return values
+
+
+def _has_our_meaning(name: str, value: Any) -> bool:
     """A notebook that does not use hcnb may mean something else by it, as `checkpoints="a/"`."""
-    with suppress(ValueError):
-        return bool(OwnParameters.read({"_name": "own", name: value}))
-    return False
+    try:
+        _parameters.read(_UNNAMED, {name: value})
+    except ValueError:
+        return False
+    return True
+
+
+def _makes_committed_records(file: Path) -> bool:
+    return any(file == _shipped_file(name).resolve() for name in RECORDED_NOTEBOOKS)
 
 
 def edited_copy(name: str, folder: Path) -> Path | None:
@@ -213,7 +223,7 @@ def edited_copy(name: str, folder: Path) -> Path | None:
     return None
 
 
-def _like(name: str, value: Any, default: Any) -> Any:
+def like_default(name: str, value: Any, default: Any) -> Any:
     """A parameter file's text, in the type of the notebook's default."""
     if isinstance(default, bool):
         return flag(name, value)
@@ -233,12 +243,15 @@ def _like(name: str, value: Any, default: Any) -> Any:
             value = re.split(r"\s*,\s*", value)
         elif isinstance(value, str):
             check_thousands(name, value)
-        return [_like(name, item, default[0] if len(kinds) == 1 else None) for item in items(value)]
+        return [
+            like_default(name, item, default[0] if len(kinds) == 1 else None)
+            for item in items(value)
+        ]
     if isinstance(value, dict):
         known = default if isinstance(default, dict) else {}
         if not all(isinstance(key, str) for key in known):
             raise refuse(name, value, "left to the notebook: papermill passes only text as keys")
-        return {str(key): _like(name, item, known.get(key)) for key, item in value.items()}
+        return {str(key): like_default(name, item, known.get(key)) for key, item in value.items()}
     if not isinstance(value, str | int | float | None):
         raise refuse(name, value, "a number, text, a list or a mapping")
     return {"true": True, "false": False}.get(str(value).lower(), number(value))

@@ -14,7 +14,7 @@ from hcnb import _files
 from hcnb._checks import brief, one_of
 from hcnb._run.grids import Combination, TypedList, combinations
 from hcnb._run.notebooks import FOLDERS, NotebookFacts, UserNotebook, check_user_notebook, defaults
-from hcnb.experiments._parameters import OF_NOTEBOOK, OWN_DEFAULTS, Parameters
+from hcnb.experiments._parameters import OWN_DEFAULTS, SHIPPED, Parameters, read
 from hcnb.experiments._spelling import check_names, check_thousands, expand_variables, items
 
 Plan = dict[str | UserNotebook | Combination, Parameters]
@@ -135,7 +135,7 @@ def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path
     if not isinstance(sections, dict):  # just their names
         sections = dict.fromkeys(map(str, items(sections)))
     if not sections:
-        raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(OF_NOTEBOOK)}")
+        raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(SHIPPED)}")
     sources = {notebook: _locate(notebook, folder) for notebook in sections}
     if len({*sources.values()}) < len(sources):
         raise ValueError("`notebooks` names one file twice")
@@ -183,7 +183,7 @@ def _grid_of(source: str | Path, default_of: dict[str, Any], given: dict[str, An
             notebook, params = check_user_notebook(facts, values)
         else:
             notebook = str(source)
-            params = OF_NOTEBOOK[notebook].read(default_of | values)
+            params = read(notebook, default_of | values)
         if label:
             home = params.output_dir
             plan[Combination(notebook, label, home)] = replace(params, output_dir=home / label)
@@ -195,8 +195,8 @@ def _grid_of(source: str | Path, default_of: dict[str, Any], given: dict[str, An
 def _locate(notebook: object, folder: Path) -> str | Path:
     """A shipped name as it is, or a file beside the parameter file or in the working folder."""
     if not str(notebook).endswith(".ipynb"):
-        check_names("notebook", [notebook], [*OF_NOTEBOOK, "or a path that ends in .ipynb"])
-        return one_of("notebook", notebook, OF_NOTEBOOK)
+        check_names("notebook", [notebook], [*SHIPPED, "or a path that ends in .ipynb"])
+        return one_of("notebook", notebook, SHIPPED)
     file = Path(os.path.expanduser(expand_variables("notebook", str(notebook))))  # noqa: PTH111
     bases = [folder] if folder == _files.PARAMS else [folder, Path.cwd()]
     places = dict.fromkeys((base / file).resolve() for base in bases)

@@ -17,10 +17,10 @@ if _TYPE_CHECKING:
         save_claims,
         save_figure,
     )
-    from hcnb.experiments._parameters import parameters
+    from hcnb.experiments._namespace import parameters
     from hcnb.experiments._pipeline import train_mlp, train_muscle
     from hcnb.experiments._replays import replay_audits
-    from hcnb.experiments._runs import add_bounds, paper_scale, risks, study, sweep
+    from hcnb.experiments._tables import add_bounds, paper_scale, risks, study, sweep
 
 __all__ = [
     "add_bounds",
@@ -48,10 +48,10 @@ _MODULES = {
     "._cache": ("map_chunks",),
     "._data": ("load_data",),
     "._figures": ("plot_bounds", "plot_coreset", "plot_terms", "save_claims", "save_figure"),
-    "._parameters": ("parameters",),
+    "._namespace": ("parameters",),
     "._pipeline": ("train_mlp", "train_muscle"),
     "._replays": ("replay_audits",),
-    "._runs": ("add_bounds", "paper_scale", "risks", "study", "sweep"),
+    "._tables": ("add_bounds", "paper_scale", "risks", "study", "sweep"),
 }
 
 

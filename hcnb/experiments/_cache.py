@@ -18,11 +18,11 @@ from hcnb._files import Arrays, Snapshot, cache_dir
 from hcnb._progress import progress
 from hcnb.experiments import _inputs
 from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
-from hcnb.experiments._parameters import RunParameters
+from hcnb.experiments._parameters import Parameters
 from hcnb.experiments._spelling import flag
 
 
-def stage(params: RunParameters, name: str, code: tuple[Any, ...], *inputs: object) -> Snapshot:
+def stage(params: Parameters, name: str, code: tuple[Any, ...], *inputs: object) -> Snapshot:
     """A stage's file is named by its inputs and by the source of all that computes it.
 
     `code` holds packages, modules and functions, not their names, so a rename cannot drop one.
@@ -42,7 +42,7 @@ def _source_digest(code: Any) -> str:
 def map_chunks(
     function: Callable[[np.ndarray], Any],
     array: Any,
-    params: RunParameters,
+    params: Parameters,
     size: int = 100,
     *,
     recompute: bool = False,
@@ -96,7 +96,7 @@ class _ChunkStore:
     """One function's results. Each chunk is saved with digests of the files that it came from."""
 
     def __init__(
-        self, function: Callable[[np.ndarray], Any], params: RunParameters, recompute: bool
+        self, function: Callable[[np.ndarray], Any], params: Parameters, recompute: bool
     ) -> None:
         self._function = function
         self._params = params

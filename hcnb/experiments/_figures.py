@@ -18,7 +18,8 @@ from PIL import Image
 
 from hcnb._files import atomic_write, write_text
 from hcnb.experiments._data import Images
-from hcnb.experiments._parameters import Parameters, literals, own_values
+from hcnb.experiments._namespace import own_values
+from hcnb.experiments._parameters import Parameters, literals
 
 # Several curves nearly coincide, so their markers nest.
 _STYLES: dict[str, dict[str, Any]] = {

@@ -29,7 +29,7 @@ import numpy as np
 
 from hcnb import __version__
 from hcnb._files import array_digest
-from hcnb.experiments._parameters import Parameters
+from hcnb.experiments._parameters import Parameters, is_own
 
 # Python fills these in, some of them only on first use.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__annotations__", "__firstlineno__"}
@@ -77,6 +77,13 @@ _FIRST_MODULES = {
     "hcnb.experiments._pipeline": ("train_mlp", "train_muscle"),
     "hcnb.experiments._replays": ("replay_audits",),
     "hcnb.experiments._runs": ("add_bounds", "paper_scale", "risks", "study", "sweep"),
+}
+# At that time, each notebook's parameters had a class of their own.
+_FIRST_CLASSES = {
+    "theory": "TheoryParameters",
+    "mnist": "ExperimentParameters",
+    "cifar100": "CifarParameters",
+    "ablations": "AblationParameters",
 }
 
 
@@ -138,7 +145,10 @@ class _FirstWalk:
         """Adds what depends on the names in all of the code."""
         unread = _OF_THE_SWEEP - self.names
         for params in self.parameters:
-            self.add([(name, value) for name, value in vars(params).items() if name not in unread])
+            values = [(name, value) for name, value in vars(params).items() if name not in unread]
+            if is_own(params.NOTEBOOK):
+                values.append(("_name", params.NOTEBOOK))
+            self.add(values)
 
     def add(self, value: Any) -> None:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
@@ -160,6 +170,8 @@ class _FirstWalk:
         return first_fingerprint(value)
 
     def _kind(self, value: Any) -> str:
+        if isinstance(value, Parameters):
+            return _FIRST_CLASSES.get(value.NOTEBOOK, "OwnParameters")
         return type(value).__name__
 
     def _parts(self, value: Any) -> Any:

@@ -21,7 +21,7 @@ from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.replica import trainable
 from hcnb.experiments._data import KEYS, Images, check_keys
 from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
-from hcnb.experiments._parameters import RunParameters
+from hcnb.experiments._parameters import Parameters
 from hcnb.experiments._records import has_records
 
 _ALLOWED = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
@@ -40,7 +40,7 @@ class OwnExperiment:
     code_digest: str  # of both functions, and of the network that `model` builds
 
     @classmethod
-    def checked(cls, data: Any, model: Any, train: Any, params: RunParameters) -> Self:
+    def checked(cls, data: Any, model: Any, train: Any, params: Parameters) -> Self:
         if not callable(model) or hasattr(type(model), "state_dict"):
             raise refuse("model", type(model), "a function or class that builds a new network")
         if not callable(train):

@@ -24,7 +24,7 @@ from hcnb.experiments import _mlp, _muscle
 from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
 from hcnb.experiments._own import OwnExperiment, build
-from hcnb.experiments._parameters import RunParameters, check_checkpoint
+from hcnb.experiments._parameters import Parameters, check_checkpoint
 from hcnb.experiments._records import Pool, Record
 from hcnb.experiments._settings import (
     AUDITED_LABELS,
@@ -52,7 +52,7 @@ def train_mlp(
     model: nn.Module,
     data: Images,
     labels: Any,
-    params: RunParameters,
+    params: Parameters,
     epochs: int = 120,
     seed: int = 0,
     batch_size: int = 100,
@@ -94,7 +94,7 @@ def train_mlp(
 
 
 def train_muscle(
-    data: Images, labels: Any, params: RunParameters, seed: int = 0, **changes: Any
+    data: Images, labels: Any, params: Parameters, seed: int = 0, **changes: Any
 ) -> Trained:
     """Train a convolutional network on `data.standardised`, MUSCLE-style. It is cached.
 
@@ -129,7 +129,7 @@ def train_muscle(
     return Trained(model, train, labelled, pd.DataFrame(history, columns=_muscle.TERMS))
 
 
-def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters) -> Trained:
+def _train_own(own: OwnExperiment, labels: int, seed: int, params: Parameters) -> Trained:
     """The cache holds only weights, so the network is always a new one that is given them."""
     train, labelled = labelled_points(own.full, own.training_points, labels, seed)
     device = pick_device(params.device)
@@ -164,7 +164,7 @@ def _train_own(own: OwnExperiment, labels: int, seed: int, params: RunParameters
     return Trained(model, train, labelled, _code=own.code_digest)
 
 
-def train_checkpoint(data: Source, settings: Settings, params: RunParameters) -> Trained:
+def train_checkpoint(data: Source, settings: Settings, params: Parameters) -> Trained:
     labels, seed = settings.labels, settings.seed
     if isinstance(data, OwnExperiment):
         return _train_own(data, labels, seed, params)
@@ -193,7 +193,7 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def compute_record(data: Source, settings: Settings, params: RunParameters) -> tuple[Record, bool]:
+def compute_record(data: Source, settings: Settings, params: Parameters) -> tuple[Record, bool]:
     """The record, and whether any of its matrix was computed now."""
     trained = train_checkpoint(data, settings, params)
     hessian = cached_hessian(trained, params)
@@ -228,7 +228,7 @@ def _identity(trained: Trained) -> tuple[str, ...]:
     return structure, runtime.digest(tensors), placement(trained.model)[0].type
 
 
-def cached_hessian(trained: Trained, params: RunParameters) -> dict[str, Tensor]:
+def cached_hessian(trained: Trained, params: Parameters) -> dict[str, Tensor]:
     def compute() -> Arrays:
         hessian = diagonal_hessian(trained.model, trained.train)
         return {name: diagonal.cpu().numpy() for name, diagonal in hessian.items()}
@@ -237,7 +237,7 @@ def cached_hessian(trained: Trained, params: RunParameters) -> dict[str, Tensor]
     return {name: torch.from_numpy(array) for name, array in snapshot.load_or(compute).items()}
 
 
-def _pool(trained: Trained, data: Source, settings: Settings, params: RunParameters) -> Pool:
+def _pool(trained: Trained, data: Source, settings: Settings, params: Parameters) -> Pool:
     def compute() -> Arrays:
         predicted = predictions(trained.model, data.full)
         return {"wrong": predicted.margins <= 0, **predicted._asdict()}
@@ -255,7 +255,7 @@ def _pool(trained: Trained, data: Source, settings: Settings, params: RunParamet
 
 
 def second_opinion(
-    data: Images, classes: np.ndarray, labels: int, seed: int, params: RunParameters
+    data: Images, classes: np.ndarray, labels: int, seed: int, params: Parameters
 ) -> np.ndarray:
     """A convolutional network's log-odds of `classes`, from the same binary training labels."""
     binary = replace(data, classes=data.full[1], class_names=("0-4", "5-9"))

@@ -20,13 +20,16 @@ from hcnb._files import (
     write_arrays,
     write_text,
 )
-from hcnb.experiments._settings import PRETRAINED_DIGESTS, Recipe, Run, Settings, Variant
+from hcnb.experiments._settings import PRETRAINED_DIGESTS, Recipe, RecordKey, Settings, Variant
 
-FORMAT, VERSION = "hcnb-record", 4
-_STUDY_FORMAT, _STUDY_VERSION = "hcnb-study", 1
-_RESULT_FORMAT, _RESULT_VERSION = "hcnb-result", 2
-_RESULT_WITH_PARAMETERS = 3
-_SCORES, _FLAGS = ("confidence", "second_opinion"), ("wrong", "labelled")
+FORMAT = "hcnb-record"
+VERSION = 4
+_FIRST_VERSION_WITH_CHECKSUM = 4
+_STUDY_FORMAT = "hcnb-study"
+_STUDY_VERSION = 1
+_RESULT_FORMAT = "hcnb-result"
+_RESULT_VERSION = 2
+_RESULT_VERSION_WITH_PARAMETERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,17 +68,19 @@ class Record:
             "bits": matrix._bits,
             "misses": matrix.misses,
         }
-        if pool := self.pool:
-            arrays |= {
-                name: score for name in _SCORES if (score := getattr(pool, name)) is not None
-            }
-            arrays |= {name: np.packbits(getattr(pool, name)) for name in _FLAGS}
-        write_arrays(path, arrays | {"checksum": np.array(_checksum(arrays))}, compress=True)
+        if self.pool:
+            arrays["confidence"] = self.pool.confidence
+            if self.pool.second_opinion is not None:
+                arrays["second_opinion"] = self.pool.second_opinion
+            arrays["wrong"] = np.packbits(self.pool.wrong)
+            arrays["labelled"] = np.packbits(self.pool.labelled)
+        arrays["checksum"] = np.array(_checksum(arrays))
+        write_arrays(path, arrays, compress=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
-    """A run that yields numbers in place of a loss matrix."""
+    """The record of a run that yields numbers in place of a loss matrix."""
 
     study: str
     settings: Settings
@@ -83,19 +88,24 @@ class Measurements:
     environment: dict[str, str]
 
     def write(self, path: Path) -> None:
-        content = {"study": self.study, "settings": self.settings.as_dict()}
-        rest = {"measurements": self.values, "environment": self.environment}
-        dump_document(_STUDY_FORMAT, _STUDY_VERSION, content | rest, path)
+        content = {
+            "study": self.study,
+            "settings": self.settings.as_dict(),
+            "measurements": self.values,
+            "environment": self.environment,
+        }
+        dump_document(_STUDY_FORMAT, _STUDY_VERSION, content, path)
 
 
-def stored_files(run: Run, output_dir: Path) -> Iterator[Path]:
-    """The output folder's, then the shipped one."""
+def stored_files(key: RecordKey, output_dir: Path) -> Iterator[Path]:
+    """The record's file in the output folder, and then the shipped one, where they exist."""
     for folder in (output_dir / "records", _files.RECORDS):
+        file = folder / key.file_name
         try:
-            (folder / run.file_name).open("rb").close()  # so that `hcnb run` sees what is missing
+            file.open("rb").close()  # `hcnb run` sees this attempt, and would not see `exists`
         except (FileNotFoundError, NotADirectoryError):
             continue
-        yield folder / run.file_name
+        yield file
 
 
 def has_records(digest: str, output_dir: Path) -> bool:
@@ -105,13 +115,13 @@ def has_records(digest: str, output_dir: Path) -> bool:
     return any((output_dir / "records").glob(f"*_{digest[:8]}_labels*"))
 
 
-def read_stored(run: Run, output_dir: Path) -> Iterator[Record | Measurements]:
-    for path in stored_files(run, output_dir):
+def read_stored(key: RecordKey, output_dir: Path) -> Iterator[Record | Measurements]:
+    for path in stored_files(key, output_dir):
         try:
-            stored = _read_measurements(path) if run.study else read_record(path)
+            stored = _read_measurements(path) if key.kind else read_record(path)
         except ValueError as error:
             raise ValueError(f"{error}. To remake it, delete it or set recompute") from None
-        if Run(stored.settings, getattr(stored, "study", None)) != run:
+        if RecordKey(stored.settings, getattr(stored, "study", None)) != key:
             raise ValueError(f"{path} was made with other settings: {stored.settings}")
         yield stored
 
@@ -121,9 +131,9 @@ def write_result(
     bounds: Bounds,
     delta: float,
     output_dir: Path,
-    own: dict[str, Any] | None = None,
+    own: dict[str, Any],
 ) -> None:
-    """`own` holds a user's own parameters. A result without any is still of version 2."""
+    """`own` holds a user's own parameters. Only a result that has some needs version 3."""
     result = {
         "format": _RESULT_FORMAT,
         "version": _RESULT_VERSION,
@@ -137,7 +147,7 @@ def write_result(
         "environment": record.environment,
     }
     if own:
-        result |= {"version": _RESULT_WITH_PARAMETERS, "parameters": own}
+        result |= {"version": _RESULT_VERSION_WITH_PARAMETERS, "parameters": own}
     name = f"{record.settings.stem}_delta{delta!r}.json"
     write_text(output_dir / "results" / name, json.dumps(result, indent=2) + "\n")
 
@@ -158,11 +168,12 @@ def read_record(path: Path) -> Record:
     try:
         header = json.loads(arrays["header"].item())
         if header["format"] == FORMAT and header["version"] in range(1, VERSION + 1):
-            has_checksum = header["version"] >= 4 or "checksum" in arrays
+            has_checksum = header["version"] >= _FIRST_VERSION_WITH_CHECKSUM or "checksum" in arrays
             if has_checksum and arrays["checksum"].item() != _checksum(arrays):
                 raise ValueError("its checksum differs: it was edited after it was saved")
             settings = _settings(**header["settings"])
-            matrix, pool = _matrix(arrays, header, settings.draws), _pool(arrays, header["points"])
+            matrix = _matrix(arrays, header, settings.draws)
+            pool = _pool(arrays, header["points"])
             return Record(settings, matrix, header["network"], header["environment"], pool)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not an hcnb record ({error})") from None
@@ -174,17 +185,23 @@ def read_record(path: Path) -> Record:
 
 def _settings(recipe: Any = None, variant: Any = None, **others: Any) -> Settings:
     return Settings(
-        **others, recipe=recipe and Recipe(**recipe), variant=variant and Variant(**variant)
+        **others,
+        recipe=Recipe(**recipe) if recipe else None,
+        variant=Variant(**variant) if variant else None,
     )
 
 
 def _matrix(arrays: Arrays, header: dict[str, Any], draws: int) -> LossMatrix:
-    points, audit_size = header["points"], header["audit_size"]
-    flags, varying, bits = arrays["always_wrong"], arrays["varying"], arrays["bits"]
+    points = header["points"]
+    audit_size = header["audit_size"]
+    flags = arrays["always_wrong"]
+    varying = arrays["varying"]
+    bits = arrays["bits"]
     misses = arrays["misses"]
     if not (
-        flags.shape == ((points + 7) // 8,)
-        and (bits.dtype, bits.shape) == (np.uint8, (len(varying), (draws + 7) // 8))
+        flags.shape == (_packed_length(points),)
+        and bits.dtype == np.uint8
+        and bits.shape == (len(varying), _packed_length(draws))
         and ((varying >= 0) & (varying < points)).all()
         and misses.shape == (draws,)
         and ((misses >= 0) & (misses <= audit_size)).all()
@@ -194,11 +211,19 @@ def _matrix(arrays: Arrays, header: dict[str, Any], draws: int) -> LossMatrix:
     return LossMatrix(always_wrong, varying, bits, audit_size, misses)
 
 
+def _packed_length(bits: int) -> int:
+    return (bits + 7) // 8
+
+
 def _pool(arrays: Arrays, points: int) -> Pool | None:
     if "confidence" not in arrays:
         return None
-    scores = {name: arrays[name] for name in _SCORES if name in arrays}
-    flags = {name: np.unpackbits(arrays[name])[:points].astype(bool) for name in _FLAGS}
-    if {array.shape for array in (scores | flags).values()} != {(points,)}:
+    pool = Pool(
+        confidence=arrays["confidence"],
+        wrong=np.unpackbits(arrays["wrong"])[:points].astype(bool),
+        labelled=np.unpackbits(arrays["labelled"])[:points].astype(bool),
+        second_opinion=arrays.get("second_opinion"),
+    )
+    if any(array is not None and array.shape != (points,) for array in vars(pool).values()):
         raise ValueError("its arrays do not fit its header")
-    return Pool(**scores, **flags)
+    return pool

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from hcnb._files import JOB_ROWS, write_text
-from hcnb.experiments._parameters import OwnParameters, RunParameters, literals, own_values
+from hcnb.experiments._namespace import own_values
+from hcnb.experiments._parameters import Parameters, is_own, literals
 
 FILE_NAME = "results.csv"
 _FIRST_COLUMN = "notebook"
@@ -21,17 +22,17 @@ _LONGEST_CELL = 32_767  # in Excel
 _rows: dict[Path, dict[str, dict[str, Any]]] = {}  # for each file, what this process has put there
 
 
-def with_own_parameters(table: pd.DataFrame, params: RunParameters) -> pd.DataFrame:
+def with_own_parameters(table: pd.DataFrame, params: Parameters) -> pd.DataFrame:
     """A column for each of a user's parameters. One whose name is taken gets the prefix "own_"."""
     columns = {}
     for name, value in own_values(params).items():
         # hcnb does not know the epochs of a user's training, so that name is the user's.
-        is_free = name not in table or (name == "epochs" and isinstance(params, OwnParameters))
+        is_free = name not in table or (name == "epochs" and is_own(params.NOTEBOOK))
         columns[name if is_free else f"own_{name}"] = [value] * len(table)
     return table.assign(**columns)
 
 
-def add_rows(table: pd.DataFrame, params: RunParameters, **constants: Any) -> None:
+def add_rows(table: pd.DataFrame, params: Parameters, **constants: Any) -> None:
     """Write the table's networks, after those that this process has written before."""
     file = Path(os.environ.get(JOB_ROWS) or params.output_dir / FILE_NAME)
     given = {

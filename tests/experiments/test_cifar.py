@@ -13,6 +13,7 @@ from hcnb import experiments
 from hcnb._run import plan
 from hcnb.experiments import _data, _pipeline
 from hcnb.experiments._records import read_record
+from hcnb.experiments._studies import selection
 
 ARCHIVE = "cifar-100-python.tar.gz"
 
@@ -150,8 +151,8 @@ def test_a_checkpoint_and_its_control_get_records_of_their_own(params):
     assert sources == ["computed", "computed", "recorded", "computed"]
     digest = experiments.load_data("cifar100", params).digest
     ours, control = (
-        read_record(params.output_dir / "records" / next(params.runs(digest, alone)).file_name)
-        for alone in (False, True)
+        read_record(params.output_dir / "records" / next(study.record_keys(digest)).file_name)
+        for study in selection.of_notebook(replace(params, control=True))
     )
     assert ours.settings.recipe == params.recipe and ours.pool.labelled[:130].sum() == 8
     assert np.array_equal(ours.pool.wrong, np.asarray(ours.matrix)[:, 0])

@@ -13,8 +13,9 @@ from torch import nn
 
 import hcnb
 from hcnb import experiments
-from hcnb.experiments import _fingerprint, _lookup, _own
+from hcnb.experiments import _fingerprint, _own
 from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._studies import notebook
 
 X = np.random.default_rng(0).normal(size=(60, 3))
 Y = (X[:, 0] > 0) * 1
@@ -298,7 +299,7 @@ def test_a_study_keeps_its_first_records_where_they_are_safe(value, source, para
         "f"
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(_lookup, "fingerprint", lambda named, **_: first(named.value))
+        patch.setattr(notebook, "fingerprint", lambda named, **_: first(named.value))
         first = _fingerprint.first_fingerprint
         experiments.study("mine", params, measure=measure)
     assert experiments.study("mine", params, measure=measure).source[0] == source

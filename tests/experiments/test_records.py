@@ -4,6 +4,7 @@ import zipfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +14,12 @@ from hcnb import _files, experiments
 from hcnb._bounds.bounds import RISKS
 from hcnb._files import Snapshot, atomic_write, read_arrays, write_arrays
 from hcnb._run import plan
-from hcnb.experiments import _data, _records, _replays, _runs
+from hcnb.experiments import _records, _replays
 from hcnb.experiments._records import read_record
-from hcnb.experiments._settings import Run, Settings, Variant, paper_settings
+from hcnb.experiments._settings import RecordKey, Settings, Variant
+from hcnb.experiments._studies import active
+from hcnb.experiments._studies.lookup import paper_settings
+from hcnb.experiments._studies.rows import Found
 
 # Each was written by the release that began its version, and is never regenerated.
 VERSION_1 = Path(__file__).parent / "record-v1.npz"
@@ -40,7 +44,7 @@ def test_a_version_2_record_opens_whole():
 
 def test_a_users_version_1_record_is_used_and_the_shipped_pool_fills_in(tmp_path):
     params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
-    run = Run(paper_settings("mnist", _data.official_digest("mnist"))[2])
+    run = RecordKey(paper_settings("mnist")[2])
     name = run.file_name
     arrays = read_arrays(_files.RECORDS / name)
     header = json.loads(arrays["header"].item()) | {"version": 1, "environment": {"mine": "yes"}}
@@ -129,8 +133,8 @@ def test_a_version_1_study_opens_whole(tmp_path):
     name = "mnist_00000000_labels60_epochs2_sigma0.01_draws8_seed0_active.json"
     (tmp_path / "records").mkdir()
     shutil.copy(VERSION_1.with_name("study-v1.json"), tmp_path / "records" / name)
-    (found,) = _records.read_stored(Run(settings, "active"), tmp_path)
-    (row,) = _runs._rounds(found, 0.05)
+    (found,) = _records.read_stored(RecordKey(settings, "active"), tmp_path)
+    (row,) = active.rows([Found(found, "recorded")], SimpleNamespace(delta=0.05))
     assert (row["strategy"], row["error"], row["bound"]) == ("coreset", 0.25, 0.25)
 
 

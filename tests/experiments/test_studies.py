@@ -10,8 +10,10 @@ import hcnb
 from hcnb import _files, experiments
 from hcnb._run import plan
 from hcnb._run.jobs import make_jobs
-from hcnb.experiments import _data, _long_runs, _mlp, _pipeline
-from hcnb.experiments._settings import STUDIES, Settings, Variant
+from hcnb.experiments import _data, _mlp, _pipeline
+from hcnb.experiments._settings import Settings, Variant
+from hcnb.experiments._studies import active, baseline, selection
+from hcnb.experiments._studies.table import STUDIES
 from tests.posterior.models import points, relu_network
 
 
@@ -35,7 +37,8 @@ def small(read, data_dir):
 
 def test_the_jobs_share_out_exactly_the_runs_of_the_whole_notebook(read):
     def wanted(params):
-        return [(n, s) for n, d in params.designs.items() for s in d.runs(params.dataset, "digest")]
+        studies = selection.ablations(params).values()
+        return [(study.name, key) for study in studies for key in study.record_keys("digest")]
 
     for params in read(), read(dataset="mnist-5k"), read(checkpoints="30 40", seed=[4, 5], draws=9):
         *parts, whole = make_jobs({"ablations": params})
@@ -45,11 +48,11 @@ def test_the_jobs_share_out_exactly_the_runs_of_the_whole_notebook(read):
 
 
 def test_overrides_do_not_replace_the_setting_that_a_study_varies(read):
-    designs = read(sigma=0.5, epochs=3, draws=9, checkpoints=[30, 40]).designs
-    assert designs["sigma"].sigmas == STUDIES["sigma"].sigmas
-    assert (designs["epochs"].epochs, designs["epochs"].draws) == (STUDIES["epochs"].epochs, 1)
-    assert (designs["m"].checkpoints, designs["seeds"].checkpoints) == ((40,), (30, 40))
-    assert (designs["active"].sigmas, designs["active"].epochs) == ((0.5,), (3,))
+    studies = selection.ablations(read(sigma=0.5, epochs=3, draws=9, checkpoints=[30, 40]))
+    assert studies["sigma"].sigmas == STUDIES["sigma"].sigmas
+    assert (studies["epochs"].epochs, studies["epochs"].draws) == (STUDIES["epochs"].epochs, 1)
+    assert (studies["m"].checkpoints, studies["seeds"].checkpoints) == ((40,), (30, 40))
+    assert (studies["active"].sigmas, studies["active"].epochs) == ((0.5,), (3,))
 
 
 def test_a_variant_reshapes_the_network_and_the_sample(small):
@@ -93,14 +96,14 @@ def test_sampled_errors_estimate_the_mean_of_the_plain_matrix():
     data = points(40)
     posterior = hcnb.fit_posterior(relu_network(1), data, sigma=0.3)
     plain = np.asarray(hcnb.loss_matrix(posterior, data, 100, seed=2, method="plain")).mean(axis=0)
-    sampled = np.array(_long_runs._sampled_errors(posterior, data, 100, 2000, seed=2)) / 2000
+    sampled = np.array(baseline._sampled_errors(posterior, data, 100, 2000, seed=2)) / 2000
     assert plain.std() > 0.04 and np.abs(sampled - plain).max() < 0.04
 
 
 def test_the_variances_are_those_of_the_posterior():
     model = relu_network(1)
     count = sum(weight.numel() for weight in model.parameters())
-    found = _long_runs._variances(hcnb.fit_posterior(model, points(40), sigma=0.01))
+    found = baseline._variances(hcnb.fit_posterior(model, points(40), sigma=0.01))
     assert found == pytest.approx({"sum": count * 1e-4, "sum_of_logs": count * np.log(1e-4)})
 
 
@@ -112,12 +115,12 @@ def test_a_coreset_batch_is_the_first_points_that_frank_wolfe_picks(seed, count)
         expected = np.flatnonzero((fit := hcnb.frank_wolfe(losses, m)).weights)
         if len(expected) == count or fit.residual < 1e-13:
             break
-    assert _long_runs._first_picked(losses, count).tolist() == expected.tolist()
-    assert _long_runs._first_picked(0 * losses, count).size == 0
+    assert active._first_picked(losses, count).tolist() == expected.tolist()
+    assert active._first_picked(0 * losses, count).size == 0
 
 
 def test_active_learning_buys_new_training_labels_at_equal_counts(small, monkeypatch):
-    monkeypatch.setattr(_long_runs, "_ROUNDS", 2)
+    monkeypatch.setattr(active, "_ROUNDS", 2)
     seen, select = [], _pipeline.labelled_points
     monkeypatch.setattr(_pipeline, "labelled_points", lambda *a: seen.append(a[2]) or select(*a))
     rounds = experiments.study("active", small("active", draws=40))

@@ -57,7 +57,7 @@ def test_nbval_fails_when_a_bound_moves(tmp_path):
     table = next(cell for cell in code if "experiments.paper_scale" in cell.source)
     moved = "from hcnb._bounds import bounds as b; f = b._split_bound\n"
     moved += "b._split_bound = lambda *arguments: f(*arguments) + 0.01\n"
-    moved += "experiments._runs._known_bounds.clear()"
+    moved += "experiments._tables._known_bounds.clear()"
     notebook.cells = [*code[:2], table, nbformat.v4.new_code_cell(moved), table.copy()]
     notebook.cells[-1].id = "moved"
     nbformat.write(notebook, tmp_path / "moved.ipynb")

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from hcnb import _files, experiments
 from hcnb._run import cli, plan
 from hcnb._run.notebooks import read_notebook
 from hcnb.experiments._fingerprint import fingerprint
-from hcnb.experiments._parameters import OF_NOTEBOOK
+from hcnb.experiments._parameters import SHIPPED
 from hcnb.experiments._settings import PROFILES
 
 CLEAN = "sigma: 0.0001\ndraws: 7000\ncheckpoints: [500, 3000]\nrecompute: false\n"
@@ -184,10 +185,11 @@ def test_a_flat_file_with_a_study_runs_the_ablations(read):
     assert read("study: active, m")["ablations"].study == ("m", "active")
 
 
-@pytest.mark.parametrize("notebook", OF_NOTEBOOK)
+@pytest.mark.parametrize("notebook", SHIPPED)
 def test_a_notebook_declares_exactly_its_parameters(notebook):
-    optional_last = sorted(fields(OF_NOTEBOOK[notebook]), key=lambda field: field.kw_only)
-    assert list(plan.defaults(notebook)) == [field.name for field in optional_last]
+    params = experiments.parameters(notebook, plan.defaults(notebook))
+    assert list(plan.defaults(notebook)) == [field.name for field in fields(params)]
+    assert pickle.loads(pickle.dumps(params)) == params
 
 
 @pytest.mark.parametrize("notebook", ["mnist", "cifar100"])

@@ -1,0 +1,83 @@
+"""Find each run of a study among the records, or else compute it and record it."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from hcnb.experiments import _data
+from hcnb.experiments._parameters import Parameters
+from hcnb.experiments._records import Measurements, Record, read_stored
+from hcnb.experiments._settings import RecordKey, Settings
+from hcnb.experiments._studies.rows import Found
+from hcnb.experiments._studies.table import PAPER_SCALE, Study
+
+if TYPE_CHECKING:
+    from hcnb.experiments._pipeline import Source
+
+
+def committed_digest(study: Study) -> str:
+    """The digest of the data that its committed records were made from."""
+    return study.digest or _data.official_digest(study.dataset)
+
+
+def paper_settings(name: str) -> list[Settings]:
+    """The settings of a network's committed records, at the paper's four checkpoints."""
+    study = PAPER_SCALE[name]
+    return list(study.runs(committed_digest(study)))
+
+
+def find(study: Study, params: Parameters) -> list[Found]:
+    """Reads the study's records, and computes nothing."""
+    found = []
+    for key in study.record_keys(committed_digest(study)):
+        record = next(read_stored(key, params.output_dir), None)
+        if record is None:
+            raise missing_record(study, key)
+        found.append(Found(record, "recorded"))
+    return found
+
+
+def missing_record(study: Study, key: RecordKey) -> OSError:
+    return OSError(f"the record {key.file_name} is missing: `hcnb run {study.made_by}` makes it")
+
+
+def find_or_compute(study: Study, params: Parameters, data: "Source | None" = None) -> list[Found]:
+    """`data` is a user's own. Ours is read from disk, and downloaded only if a run needs it."""
+    needs_our_data = study.digest is None
+    if needs_our_data:
+        data = _data.on_disk(study.dataset, params.data_dir)
+    found = []
+    for key in study.record_keys(data.digest if data else committed_digest(study)):
+        record = None if params.recompute else next(read_stored(key, params.output_dir), None)
+        if record is not None:
+            found.append(Found(record, "recorded"))
+            continue
+        if study.method == "notebook" and study.function is None:
+            raise ValueError(
+                f"the {study.name} study has no record of these settings: pass measure="
+            )
+        if data is None and needs_our_data:
+            data = _data.download(study.dataset, params.data_dir)
+        if data is not None:  # a download may differ from the data that was expected
+            key = key._replace(settings=replace(key.settings, data_digest=data.digest))
+        record, is_new = _compute(study, key, data, params)
+        if study.dataset != "mnist-5k":  # the embedded digits are always computed live
+            record.write(params.output_dir / "records" / key.file_name)
+        found.append(Found(record, "computed" if is_new else "cached"))
+    return found
+
+
+def _compute(
+    study: Study, key: RecordKey, data: "Source | None", params: Parameters
+) -> tuple[Record | Measurements, bool]:
+    """The record, and whether any of it was missing from the cache."""
+    # These load torch, which reading a record does not need.
+    from hcnb._posterior.runtime import environment
+    from hcnb.experiments._pipeline import compute_record
+    from hcnb.experiments._studies.workspace import Workspace
+
+    if key.kind is None:
+        assert data is not None
+        return compute_record(data, key.settings, params)
+    work = Workspace(study, key.settings, data, params)
+    values = study.code.measure(work)
+    return Measurements(key.kind, key.settings, values, environment(work.device)), work.has_computed
