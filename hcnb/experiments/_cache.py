@@ -34,7 +34,8 @@ def stage(params: Parameters, name: str, code: tuple[Any, ...], *inputs: object)
 
 @cache  # an edit on disk must not rename the results of the code that is already loaded
 def _source_digest(code: Any) -> str:
-    files = [file for folder in getattr(code, "__path__", ()) for file in Path(folder).glob("*.py")]
+    folders = getattr(code, "__path__", ())  # only a package has any
+    files = [file for folder in folders for file in Path(folder).rglob("*.py")]
     sources = [file.read_bytes() for file in sorted(files)] or inspect.getsource(code)
     return hashlib.sha256(repr(sources).encode()).hexdigest()
 

@@ -14,7 +14,7 @@ from torch import nn
 import hcnb
 from hcnb import experiments
 from hcnb.experiments import _fingerprint, _own
-from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._fingerprint import fingerprint, libraries
 from hcnb.experiments._studies import notebook
 
 X = np.random.default_rng(0).normal(size=(60, 3))
@@ -251,12 +251,12 @@ def measure(run):
 def test_the_first_rules_give_the_digests_that_were_stored(params, monkeypatch):
     """The expected values come from hcnb at commit 51bfc5e."""
     monkeypatch.setattr(torch, "__version__", "2")
-    _fingerprint._library.cache_clear()
+    libraries.library_of.cache_clear()
     study = _fingerprint.first_fingerprint(define(STUDY, params=params)["measure"])
     names = define(START.replace("around(nn.ReLU())", "nn.Linear(3, 2).apply(clear)") + CLEAR)
     monkeypatch.setattr(_own, "has_records", lambda *_: True)
     experiment = _own.OwnExperiment.checked(DATA, names["model"], names["train"], params)
-    _fingerprint._library.cache_clear()
+    libraries.library_of.cache_clear()
     assert (study[:16], experiment.code_digest[:16]) == ("556a4c0df9670c42", "8e19e4a3330c4e9f")
 
 
