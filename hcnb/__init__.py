@@ -3,59 +3,36 @@
 The names in `__all__` are public. Anything under a leading underscore may change in any release.
 """
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from hcnb import _files
+from hcnb import _files, _lazy
 from hcnb._bounds import certificate as _certificate
-from hcnb._bounds.bounds import risk_bounds
-from hcnb._bounds.coreset import frank_wolfe
-from hcnb._bounds.distributions import Ellipsoid
 from hcnb._labels import plan as _plan
-from hcnb._labels.plan import plan_audit
 
 __version__ = "0.1.0"
-__all__ = [
-    "Audit",
-    "ClassifierAudit",
-    "Ellipsoid",
-    "Pool",
-    "certify",
-    "diagonal_hessian",
-    "fit_posterior",
-    "frank_wolfe",
-    "holdout_bound",
-    "label_pool",
-    "load",
-    "loss_matrix",
-    "plan_audit",
-    "risk_bounds",
-    "uniform",
-]
 
-# Loaded on first use, so that `import hcnb` loads neither torch nor pandas.
-_LOADED_LATER = {
-    "Audit": "hcnb._labels.audit",
-    "ClassifierAudit": "hcnb._labels.classifier",
-    "Pool": "hcnb._labels.pool",
-    "holdout_bound": "hcnb._bounds.holdout",
-    "label_pool": "hcnb._labels.pool",
-    "certify": "hcnb._posterior.certify",
-    "diagonal_hessian": "hcnb._posterior.hessian",
-    "fit_posterior": "hcnb._posterior.posterior",
-    "loss_matrix": "hcnb._posterior.losses",
-}
-
+# Each name is loaded on first use. `x as x` tells a type checker that it is exported.
 if _TYPE_CHECKING:
-    from hcnb import uniform
-    from hcnb._bounds.holdout import holdout_bound
-    from hcnb._labels.audit import Audit
-    from hcnb._labels.classifier import ClassifierAudit
-    from hcnb._labels.pool import Pool, label_pool
-    from hcnb._posterior.certify import certify
-    from hcnb._posterior.hessian import diagonal_hessian
-    from hcnb._posterior.losses import loss_matrix
-    from hcnb._posterior.posterior import fit_posterior
+    from hcnb import experiments as experiments
+    from hcnb import uniform as uniform
+    from hcnb._bounds.bounds import risk_bounds as risk_bounds
+    from hcnb._bounds.coreset import frank_wolfe as frank_wolfe
+    from hcnb._bounds.distributions import Ellipsoid as Ellipsoid
+    from hcnb._bounds.holdout import holdout_bound as holdout_bound
+    from hcnb._labels.audit import Audit as Audit
+    from hcnb._labels.classifier import ClassifierAudit as ClassifierAudit
+    from hcnb._labels.plan import plan_audit as plan_audit
+    from hcnb._labels.pool import Pool as Pool
+    from hcnb._labels.pool import label_pool as label_pool
+    from hcnb._posterior.certify import certify as certify
+    from hcnb._posterior.hessian import diagonal_hessian as diagonal_hessian
+    from hcnb._posterior.losses import loss_matrix as loss_matrix
+    from hcnb._posterior.posterior import fit_posterior as fit_posterior
+else:
+    _exports = _lazy.Exports(__name__)
+    __all__ = sorted({"load", *_exports.modules} - {"experiments"})
+    __getattr__ = _exports.load
+    __dir__ = _exports.listing
 
 
 def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Certificate":
@@ -69,7 +46,8 @@ def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Cer
 
     Examples
     --------
-    >>> load(plan_audit(range(100), budget=10, seed=0).to_json()).seed
+    >>> import hcnb
+    >>> hcnb.load(hcnb.plan_audit(range(100), budget=10, seed=0).to_json()).seed
     0
     """
     from hcnb._labels import classifier, ledger
@@ -81,15 +59,3 @@ def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Cer
     if content["format"] == _plan.FORMAT:
         return _plan.AuditPlan._from_content(content)
     return _certificate.Certificate._from_content(content)
-
-
-def __getattr__(name: str) -> object:
-    if name in ("experiments", "uniform"):
-        return _import_module(f"hcnb.{name}")
-    if name not in _LOADED_LATER:
-        raise AttributeError(f"module 'hcnb' has no attribute {name!r}")
-    return getattr(_import_module(_LOADED_LATER[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

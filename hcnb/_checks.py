@@ -109,7 +109,9 @@ def as_array(name: str, values: Any) -> np.ndarray:
         is_narrow = values.is_floating_point() and values.element_size() < 4
         return np.asarray(values.float() if is_narrow else values)
     if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:
-        values = [as_array(name, value) for value in values]
+        entries = [as_array(name, value) for value in values]
+        # NumPy would keep an object such as a Path inside its array of no dimensions.
+        values = [entry if entry.ndim else entry[()] for entry in entries]
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries: fill or drop them")
     try:

@@ -1,7 +1,6 @@
 """A kernel extension that logs the records which a job looks for, and the outputs that it writes.
 
-For a user's notebook it also logs the data, folders and modules that it reads. It listens to
-Python's audit events, so no code has to report its own files.
+For a user's notebook it also logs the data, folders and modules that the notebook reads.
 """
 
 import json
@@ -10,76 +9,83 @@ import sys
 from pathlib import Path
 
 from hcnb._files import PARTIAL_SUFFIX, cache_dir
+from hcnb.experiments._watch import Use, add_listener
 
 _VARIABLE = "_HCNB_FILE_LOG"
-_LISTINGS = ("os.listdir", "os.scandir")
+_SOFTWARE = (sys.prefix, sys.base_prefix, Path(__file__).parents[1], "/dev", "/proc", "/sys")
 
 
 def variables(
-    log: Path, output_dir: Path, records: Path, home: Path | None = None
+    log: Path, output_dir: Path, shipped_records: Path, notebook_folder: Path | None = None
 ) -> dict[str, str]:
-    """`records` are the shipped ones, and `home` is the folder of a user's notebook."""
-    return {_VARIABLE: json.dumps([str(path) for path in (log, output_dir, records, home) if path])}
+    """For the kernel's environment. Only a user's notebook has a `notebook_folder`."""
+    paths = log, output_dir, shipped_records, notebook_folder
+    return {_VARIABLE: json.dumps([str(path) for path in paths if path])}
 
 
 def read(log: Path) -> list[Path] | None:
-    """None if an input was edited after the job had read it."""
-    stamps = {Path(name): stamp for name, stamp in map(json.loads, log.read_text().splitlines())}
-    is_edited = any(stamp not in (None, _stamp(path)) for path, stamp in stamps.items())
-    return None if is_edited else sorted(stamps)
-
-
-def _stamp(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if os.path.isfile(path) else None  # noqa: PTH113
+    """The logged files; None if an input was edited after the job had read it."""
+    times = {Path(name): time for name, time in map(json.loads, log.read_text().splitlines())}
+    is_edited = any(time not in (None, _modified_at(path)) for path, time in times.items())
+    return None if is_edited else sorted(times)
 
 
 def load_ipython_extension(_shell: object) -> None:
-    log, output_dir, shipped_records, *home = map(Path, json.loads(os.environ[_VARIABLE]))
-    records, file = (output_dir / "records", shipped_records), log.open("a")
-    # The cache can be deleted at any time, and every notebook rewrites the index.
-    ignored = cache_dir(output_dir), output_dir / "index.md"
-    software = {
-        sys.prefix,
-        sys.base_prefix,
-        str(Path(__file__).parents[1]),
-        "/dev",
-        "/proc",
-        "/sys",
-    }
-    # A notebook may be in the very folder that its environment was made in.
-    software = {place for place in software if not any(f.is_relative_to(place) for f in home)}
-    caches, inputs = f"{Path.home()}{os.sep}.", set[Path]()
+    paths = map(Path, json.loads(os.environ[_VARIABLE]))
+    add_listener(_Log(*paths).note)
 
-    def is_users(path: Path) -> bool:
-        is_cache = str(path).startswith(caches) and not str(home[0]).startswith(caches)
-        is_installed = "site-packages" in path.parts or any(map(path.is_relative_to, software))
-        return not (is_cache or is_installed or path.is_relative_to(output_dir))
 
-    def note(path: Path, stamp: int | None = None) -> None:
-        print(json.dumps([str(path), stamp]), file=file, flush=True)
+class _Log:
+    def __init__(
+        self,
+        log: Path,
+        output_dir: Path,
+        shipped_records: Path,
+        notebook_folder: Path | None = None,
+    ) -> None:
+        self._file = log.open("a")
+        self._output_dir = output_dir
+        self._record_folders = output_dir / "records", shipped_records
+        self._notebook_folder = notebook_folder
+        # The cache can be deleted at any time, and every notebook rewrites the index.
+        self._ignored = cache_dir(output_dir), output_dir / "index.md"
+        self._hidden_in_home = f"{Path.home()}{os.sep}."  # such as ~/.cache
+        self._inputs: set[Path] = set()
 
-    def on_event(event: str, arguments: tuple) -> None:
-        if event not in ("open", "os.rename", *_LISTINGS) or isinstance(arguments[0], int):
+    def note(self, name: str, use: Use) -> None:
+        path = Path(name).absolute()
+        if path.suffix == PARTIAL_SUFFIX or any(map(path.is_relative_to, self._ignored)):
             return
-        if event in _LISTINGS and "importlib" in sys._getframe(1).f_code.co_filename:
-            return  # every import lists the notebook's folder
-        is_write = event == "os.rename" or (
-            event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        )
-        name = arguments[1] if event == "os.rename" else arguments[0]
-        path = Path(os.fsdecode(name or ".")).absolute()
-        if path.suffix == PARTIAL_SUFFIX or any(map(path.is_relative_to, ignored)):
-            return
-        if event == "open" and arguments[1] == "r+" and not path.is_relative_to(output_dir):
-            is_write = False  # np.memmap's default
-        if path.parent.name == "__pycache__" and not is_write:
+        is_output = path.is_relative_to(self._output_dir)
+        is_write = use in (Use.WRITE, Use.REPLACE) or (use is Use.UPDATE and is_output)
+        if path.parent.name == "__pycache__" and not is_write:  # follow the module's source
             path = path.parents[1] / f"{path.name.partition('.')[0]}.py"
-        if path.parent in records or (
-            is_write and (path in inputs or path.is_relative_to(output_dir))
-        ):
-            note(path)
-        elif home and not is_write and path not in inputs and is_users(path):
-            inputs.add(path)
-            note(path, _stamp(path))
 
-    sys.addaudithook(on_event)
+        if path.parent in self._record_folders:
+            self._write(path)
+        elif is_write:
+            if is_output or path in self._inputs:  # the job itself may change one of its inputs
+                self._write(path)
+        elif not is_output and path not in self._inputs and self._is_users(path):
+            self._inputs.add(path)
+            self._write(path, _modified_at(path))
+
+    def _is_users(self, path: Path) -> bool:
+        """Software and caches are not, unless the notebook itself is in the same place."""
+        folder = self._notebook_folder
+        if folder is None or "site-packages" in path.parts:
+            return False
+        hidden = self._hidden_in_home
+        if str(path).startswith(hidden) and not str(folder).startswith(hidden):
+            return False
+        return not any(
+            path.is_relative_to(place) and not folder.is_relative_to(place) for place in _SOFTWARE
+        )
+
+    def _write(self, path: Path, modified_at: int | None = None) -> None:
+        print(json.dumps([str(path), modified_at]), file=self._file, flush=True)
+
+
+def _modified_at(path: Path) -> int | None:
+    # `Path.is_file` would raise for a name that is too long.
+    return path.stat().st_mtime_ns if os.path.isfile(path) else None  # noqa: PTH113

@@ -3,7 +3,6 @@
 A finished job leaves a receipt, and is up to date while nothing on that receipt changes.
 """
 
-import hashlib
 import json
 import os
 import time
@@ -27,6 +26,7 @@ from hcnb.experiments import _data
 from hcnb.experiments._parameters import Parameters, is_own, literals
 from hcnb.experiments._records import stored_files
 from hcnb.experiments._studies import selection
+from hcnb.experiments._watch import content_digest, repr_digest
 
 TO_RUN = "to run"
 _AFTER_TRAINING = ("sigma", "draws", "delta", "output_dir")
@@ -209,11 +209,11 @@ class JobStatus:
         if job.source:  # a library written in C may open a file unseen, but a parameter names it
             data += [self._named_digest(path, job) for path in _named_paths(job, job.source)]
         given = self._sources[kind], job, data, self.threads, self.software
-        return _digest(repr(given).encode())
+        return repr_digest(given)
 
-    def _named_digest(self, path: Path, job: Job) -> str | None:
+    def _named_digest(self, path: Path, job: Job) -> str:
         if not os.path.isdir(path):  # noqa: PTH112, since Path raises on a text that is too long
-            return _file_digest(path)
+            return content_digest(path)
         if path not in self._folder_digests:
             self._folder_digests[path] = _folder_digest(path, without=job.results_folder)
         return self._folder_digests[path]
@@ -253,7 +253,7 @@ def software_digest() -> str:
     """Of hcnb's source, and of the versions of the libraries that compute and draw."""
     package = Path(hcnb.__file__).parent
     sources = sorted([*package.rglob("*.py"), *package.rglob("*.mplstyle")])
-    return _digest(repr([*map(_file_digest, sources), *map(version, _LIBRARIES)]).encode())
+    return repr_digest([*map(content_digest, sources), *map(version, _LIBRARIES)])
 
 
 def write_receipt(job: Job, inputs: str, files: Iterable[Path]) -> None:
@@ -263,26 +263,12 @@ def write_receipt(job: Job, inputs: str, files: Iterable[Path]) -> None:
 
 
 def _receipt(inputs: str, files: Iterable[Path]) -> dict[str, Any]:
-    return {"inputs": inputs, "files": {str(file): _file_digest(file) for file in files}}
+    digests = {str(file): content_digest(file, _HIDDEN) for file in files}
+    return {"inputs": inputs, "files": digests}
 
 
 def _receipt_file(job: Job) -> Path:
     return state_folder(job.home) / f"{job.name}.json"
-
-
-def _file_digest(file: Path) -> str | None:
-    try:
-        if file.is_dir():
-            names = sorted(
-                each.name for each in file.iterdir() if not each.name.startswith(_HIDDEN)
-            )
-            return _digest(repr(names).encode())
-        if not file.is_file():
-            return None
-        with file.open("rb") as content:
-            return hashlib.file_digest(content, "sha256").hexdigest()
-    except (OSError, ValueError):
-        return None
 
 
 def _named_paths(job: Job, source: UserNotebook) -> list[Path]:
@@ -310,12 +296,8 @@ def _folder_digest(folder: Path, without: Path) -> str:
                 files[file] = file.stat()
     if sum(status.st_size for status in files.values()) > _MAX_FOLDER_BYTES:
         states = [(file, status.st_size, status.st_mtime_ns) for file, status in files.items()]
-        return _digest(repr(sorted(states)).encode())
-    return _digest(repr([(file, _file_digest(file)) for file in sorted(files)]).encode())
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+        return repr_digest(sorted(states))
+    return repr_digest([(file, content_digest(file)) for file in sorted(files)])
 
 
 def state_folder(output_dir: Path) -> Path:

@@ -3,64 +3,31 @@
 Long runs, caching and stored records belong here. The analysis of a run belongs in a notebook.
 """
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from hcnb import _lazy
+
+# Each name is loaded on first use. `x as x` tells a type checker that it is exported.
 if _TYPE_CHECKING:
-    from hcnb._bounds.rate import rate_constants
-    from hcnb.experiments._cache import map_chunks
-    from hcnb.experiments._data import load_data
-    from hcnb.experiments._figures import (
-        plot_bounds,
-        plot_coreset,
-        plot_terms,
-        save_claims,
-        save_figure,
-    )
-    from hcnb.experiments._namespace import parameters
-    from hcnb.experiments._pipeline import train_mlp, train_muscle
-    from hcnb.experiments._replays import replay_audits
-    from hcnb.experiments._tables import add_bounds, paper_scale, risks, study, sweep
-
-__all__ = [
-    "add_bounds",
-    "load_data",
-    "map_chunks",
-    "paper_scale",
-    "parameters",
-    "plot_bounds",
-    "plot_coreset",
-    "plot_terms",
-    "rate_constants",
-    "replay_audits",
-    "risks",
-    "save_claims",
-    "save_figure",
-    "study",
-    "sweep",
-    "train_mlp",
-    "train_muscle",
-]
-
-# Loaded on first use: torch, pandas and Matplotlib take seconds, and many jobs need none of them.
-_MODULES = {
-    ".._bounds.rate": ("rate_constants",),
-    "._cache": ("map_chunks",),
-    "._data": ("load_data",),
-    "._figures": ("plot_bounds", "plot_coreset", "plot_terms", "save_claims", "save_figure"),
-    "._namespace": ("parameters",),
-    "._pipeline": ("train_mlp", "train_muscle"),
-    "._replays": ("replay_audits",),
-    "._tables": ("add_bounds", "paper_scale", "risks", "study", "sweep"),
-}
-
-
-def __getattr__(name: str) -> object:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(_import_module(module, __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    from hcnb._bounds.rate import rate_constants as rate_constants
+    from hcnb.experiments._chunks import map_chunks as map_chunks
+    from hcnb.experiments._data import load_data as load_data
+    from hcnb.experiments._figures import plot_bounds as plot_bounds
+    from hcnb.experiments._figures import plot_coreset as plot_coreset
+    from hcnb.experiments._figures import plot_terms as plot_terms
+    from hcnb.experiments._figures import save_claims as save_claims
+    from hcnb.experiments._figures import save_figure as save_figure
+    from hcnb.experiments._namespace import parameters as parameters
+    from hcnb.experiments._pipeline import train_mlp as train_mlp
+    from hcnb.experiments._pipeline import train_muscle as train_muscle
+    from hcnb.experiments._replays import replay_audits as replay_audits
+    from hcnb.experiments._tables import add_bounds as add_bounds
+    from hcnb.experiments._tables import paper_scale as paper_scale
+    from hcnb.experiments._tables import risks as risks
+    from hcnb.experiments._tables import study as study
+    from hcnb.experiments._tables import sweep as sweep
+else:
+    _exports = _lazy.Exports(__name__)
+    __all__ = sorted(_exports.modules)
+    __getattr__ = _exports.load
+    __dir__ = _exports.listing

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from hcnb._checks import as_array, check_same_order, refuse
+from hcnb._checks import refuse
 from hcnb._files import array_digest, read_arrays
 from hcnb._posterior import runtime
 from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.replica import trainable
-from hcnb.experiments._data import KEYS, Images, check_keys
+from hcnb.experiments._data import KEYS, Images, checked_splits
 from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
 from hcnb.experiments._parameters import Parameters
 from hcnb.experiments._records import has_records
@@ -83,7 +83,8 @@ class OwnExperiment:
 def build(model: Callable[[], Any], seed: int) -> nn.Module:
     for set_seed in torch.manual_seed, np.random.seed, random.seed:
         set_seed(seed % 2**32)
-    check_module(network := model())
+    network = model()
+    check_module(network)
     return network
 
 
@@ -92,7 +93,7 @@ def _build_twice(model: Callable[[], Any]) -> tuple[nn.Module, nn.Module]:
     with runtime.isolated():
         first = build(model, seed=0)
         second = build(model, seed=0)
-    if {*trainable(first).values()} & {*trainable(second).values()}:
+    if set(trainable(first).values()) & set(trainable(second).values()):
         raise ValueError(
             "model() gives the same trainable weights twice, so each checkpoint would go on "
             "from the last: build a new network, or return copy.deepcopy(network)"
@@ -101,13 +102,13 @@ def _build_twice(model: Callable[[], Any]) -> tuple[nn.Module, nn.Module]:
 
 
 def _repeatable_weights(first: nn.Module, second: nn.Module) -> tuple[str, ...]:
-    """Digests of the weights that are the same in both, since they may come from a file."""
+    """Digests of the weights that are the same in both. They count, as a file may give them."""
     pairs = zip(_weight_digests(first), _weight_digests(second), strict=False)
     return tuple(digest for digest, again in pairs if digest == again)
 
 
 def _weight_digests(network: nn.Module) -> list[str]:
-    tensors = *network.parameters(), *network.buffers()
+    tensors = [*network.parameters(), *network.buffers()]
     return [runtime.digest([tensor]) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
 
 
@@ -156,7 +157,7 @@ def _structure(network: nn.Module, findings: Findings) -> dict[str, str]:
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    """All that it holds, apart from what depends on the history of the process."""
+    """All that the layer holds, apart from what depends on the history of the process."""
     for name, value in vars(layer).items():
         if name == "_compiled_call_impl" or isinstance(value, RemovableHandle):
             continue
@@ -171,30 +172,23 @@ def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:
         return data.full, data.training_points
     source = "data"
     if isinstance(data, str | os.PathLike):
-        source, data = os.fspath(data), read_arrays(Path(data).expanduser())
+        source = os.fspath(data)
+        data = read_arrays(Path(data).expanduser())
     match data:
         case [[x_train, y_train], [x_test, y_test]]:
             data = dict(zip(KEYS, (x_train, y_train, x_test, y_test), strict=True))
     if not isinstance(data, Mapping):
-        raise ValueError(f"data is a {type(data).__name__} of another form: it must be {_ALLOWED}")
-    check_keys(data, source)
-    (x, y), (x_test, y_test) = (_split(source, data, split) for split in ("train", "test"))
-    if x.shape[1:] != x_test.shape[1:]:
-        raise ValueError(f"{source}: x_train has shape {x.shape}, and x_test {x_test.shape}")
-    inputs = np.concatenate([x, x_test])
-    inputs = inputs.astype(np.float32, copy=False) if inputs.dtype.kind == "f" else inputs
+        raise ValueError(f"data must be {_ALLOWED}, and this {type(data).__name__} is not")
+    train, test = checked_splits(data, source).values()
+    if train.x.shape[1:] != test.x.shape[1:]:
+        raise ValueError(
+            f"{source}: x_train has shape {train.x.shape}, and x_test {test.x.shape}: their rows "
+            "must have the same shape"
+        )
+    inputs = np.concatenate([train.x, test.x])
+    if inputs.dtype.kind == "f":
+        inputs = inputs.astype(np.float32, copy=False)
     if not np.isfinite(inputs).all():
         raise ValueError(f"{source} has inputs that are NaN or infinite: fill or drop them")
-    return (inputs, np.concatenate([y, y_test])), len(y)
-
-
-def _split(source: str, data: Mapping[str, Any], split: str) -> tuple[np.ndarray, np.ndarray]:
-    given = {key: data[key] for key in (f"x_{split}", f"y_{split}")}
-    check_same_order(**given)
-    x, y = (as_array(*pair) for pair in given.items())
-    if x.dtype.kind not in "biuf" or x.ndim == 0 or len(x) == 0:
-        raise ValueError(f"{source}: x_{split} must be an array of numbers, with a row a point")
-    is_whole = y.dtype.kind in "biuf" and np.isfinite(y).all() and (y % 1 == 0).all()
-    if y.shape not in ((len(x),), (len(x), 1)) or not is_whole:
-        raise ValueError(f"{source}: y_{split} must be {len(x):,} class indices, one for each row")
-    return x, y.ravel().astype(np.int64)
+    labels = np.concatenate([train.y, test.y])
+    return (inputs, labels), len(train.y)

@@ -12,7 +12,7 @@ import pytest
 
 from hcnb import experiments
 from hcnb.experiments._cache import stage
-from hcnb.experiments._fingerprint import first_fingerprint
+from hcnb.experiments._fingerprint import fingerprint, first_fingerprint
 
 NAMES = ["a.txt", "b.txt"]
 
@@ -57,6 +57,7 @@ def mapped(function, rows, params, **options):
     "function, rows",
     [
         (read, NAMES),
+        (read, [*map(Path, NAMES)]),
         (read_in_a_subprocess, [*map(Path, NAMES)]),
         (read_by_number, [0, 1]),
         (read_in_a_subprocess, NAMES),
@@ -123,3 +124,11 @@ def test_earlier_chunks_are_kept_where_that_is_safe(params):
     assert mapped(read_by_number, [0, 1], params) == ([1, 1], NAMES)
     Path("a.txt").write_text("3")
     assert mapped(read, NAMES, params) == ([3, 1], ["a.txt"])
+
+
+@pytest.mark.parametrize("digest", [first_fingerprint, fingerprint])
+def test_chunks_of_paths_are_found_under_the_names_of_earlier_releases(digest, params):
+    chunk = np.asarray([np.asarray(Path("nowhere"))])  # as they read a list
+    snapshot = stage(params, "chunks/chunk", (), digest(double), digest(chunk))
+    snapshot.save({"result": np.array([7]), "inputs": np.array([], str)})
+    assert mapped(double, [Path("nowhere")], params) == ([7], [])

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from hcnb import experiments
 from hcnb._posterior.replica import Replica
 from hcnb._run import plan
 from hcnb.experiments import _data, _mlp, _pipeline
+from hcnb.experiments._cache import stage
 
 
 @pytest.fixture
@@ -115,3 +117,15 @@ def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="device='cuda:99' is not allowed"):
         _pipeline.pick_device("cuda:99")
     assert _pipeline.pick_device("auto").type == ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def test_a_stage_follows_the_subpackages_of_its_code(tmp_path):
+    (tmp_path / "inner").mkdir()
+    names = set()
+    for source in "A = 1", "A = 2":
+        (tmp_path / "inner" / "module.py").write_text(source)
+        package = ModuleType("package")
+        package.__path__ = [str(tmp_path)]
+        package.__file__ = str(tmp_path / "__init__.py")
+        names.add(stage(SimpleNamespace(output_dir=tmp_path), "a", (package,)).path)
+    assert len(names) == 2
