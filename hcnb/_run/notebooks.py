@@ -229,7 +229,9 @@ def like_default(name: str, value: Any, default: Any) -> Any:
         return flag(name, value)
     if isinstance(default, int | float):
         is_whole = isinstance(default, int)
-        found: Any = number(check_separators(name, value) if is_whole else value)
+        if is_whole:
+            check_separators(name, value)
+        found: Any = number(value)
         if not isinstance(found, int | float) or (is_whole and found % 1 != 0):
             raise refuse(name, value, f"a {'whole ' * is_whole}number, like its default {default}")
         return int(found) if is_whole else float(found)

@@ -16,6 +16,7 @@ def stage(params: Parameters, name: str, code: tuple[Any, ...], *inputs: object)
     """A stage's file is named by its inputs and by the source of all that computes it.
 
     `code` holds packages, modules and functions, not their names, so a rename cannot drop one.
+    A text among them is a version, which stands in for a source.
     """
     digest = repr_digest((torch.__version__, list(map(_source_digest, code)), inputs))
     return Snapshot(cache_dir(params.output_dir) / f"{name}-{digest[:24]}.npz")
@@ -23,6 +24,8 @@ def stage(params: Parameters, name: str, code: tuple[Any, ...], *inputs: object)
 
 @cache  # an edit on disk must not rename the results of the code that is already loaded
 def _source_digest(code: Any) -> str:
+    if isinstance(code, str):
+        return code
     is_package = hasattr(code, "__path__")
     if not is_package:
         return repr_digest(inspect.getsource(code))

@@ -16,9 +16,17 @@ from hcnb._posterior.runtime import isolated
 from hcnb._progress import progress
 
 _PIXELS = 784
-_INITIAL_STD, _INITIAL_CUT, _FIRST_BIAS = 0.04, 2.0, 0.1
-_SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.0}
-_SGD |= {"dampening": 0.0, "nesterov": False, "maximize": False}
+_INITIAL_STD = 0.04
+_INITIAL_CUT = 2.0  # in standard deviations
+_FIRST_BIAS = 0.1
+_SGD: dict[str, Any] = {
+    "lr": 0.01,
+    "momentum": 0.9,
+    "weight_decay": 0.0,
+    "dampening": 0.0,
+    "nesterov": False,
+    "maximize": False,
+}
 
 
 def build_mlp(depth: int = 3, width: int = 600) -> nn.Module:
@@ -58,7 +66,8 @@ def train(
 ) -> nn.Module:
     """SGD on the cross-entropy, in place. A resumed run ends with the same weights."""
     device, _ = placement(model)
-    inputs, labels = data[0].to(device), data[1].to(device, torch.float32)
+    inputs = data[0].to(device)
+    labels = data[1].to(device, torch.float32)
     weights = trainable(model.train())
     momenta = {f"momentum of {name}": torch.zeros_like(w) for name, w in weights.items()}
     state: dict[str, Tensor] = model.state_dict() | momenta
@@ -71,7 +80,7 @@ def train(
             for batch in torch.from_numpy(order).to(device).split(batch_size):
                 outputs = model(inputs[batch])[:, 0]
                 loss = nn.functional.binary_cross_entropy_with_logits(outputs, labels[batch])
-                _step(loss, [*weights.values()], [*momenta.values()])
+                _step(loss, list(weights.values()), list(momenta.values()))
             if snapshot.is_due() or epoch + 1 == epochs:
                 arrays = {name: tensor.detach().cpu().numpy() for name, tensor in state.items()}
                 snapshot.save(arrays | {"epochs": epoch + 1})
@@ -87,6 +96,7 @@ def _step(loss: Tensor, weights: list[Tensor], momenta: list[Tensor | None]) -> 
 
 @torch.no_grad()
 def _restore(state: dict[str, Tensor], saved: Arrays | None) -> int:
+    """Returns the number of epochs that are already done."""
     if saved is None:
         return 0
     for name, tensor in state.items():

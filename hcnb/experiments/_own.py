@@ -4,6 +4,7 @@ import os
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,16 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from hcnb._checks import refuse
-from hcnb._files import array_digest, read_arrays
+from hcnb._checks import as_array, refuse
+from hcnb._files import Arrays, array_digest, read_arrays
 from hcnb._posterior import runtime
+from hcnb._posterior.batch import Batch, logits
 from hcnb._posterior.model_checks import check_module
 from hcnb._posterior.replica import trainable
+from hcnb.experiments._cache import stage
 from hcnb.experiments._data import KEYS, Images, checked_splits
 from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
 from hcnb.experiments._parameters import Parameters
@@ -27,6 +30,13 @@ from hcnb.experiments._records import has_records
 _ALLOWED = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
 # A TorchScript graph cites the lines that it came from, and numbers each class that it compiles.
 _SOURCE_AND_SERIALS = re.compile(r" # .*|___torch_mangle_\d+\.")
+# This stands for our part of the training in the cache's names. A user's network may have taken
+# days, so change it only if `trained_network` would give other weights.
+_TRAINER_VERSION = (
+    "9d500eea562e78c75aa72df83ae656db50b86dc599a8592e4079e114914566a6",
+    "e1167f3c62235fdfad247dbfa385f1a1d3ecad17d43089e2b3dc3c53e525b62d",
+)
+_PROBE_POINTS = 100  # on which a restored network must agree with the trained one
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +89,54 @@ class OwnExperiment:
         """Names its records, so that none outlives a change to the data or the code."""
         return array_digest(np.array([self._full_digest, self.code_digest]))
 
+    def trained_network(
+        self, points: tuple[Tensor, Tensor], seed: int, device: torch.device, params: Parameters
+    ) -> nn.Module:
+        """The cache holds only weights, so this is always a new network that is given them."""
+        inputs = self.code_digest, runtime.digest(points), seed, device.type
+        snapshot = stage(params, "network", _TRAINER_VERSION, *inputs)
+        with runtime.isolated():
+            weights = snapshot.load_or(lambda: self._train_weights(points, seed, device))
+            return self._restore(weights, seed, device)
 
-def build(model: Callable[[], Any], seed: int) -> nn.Module:
+    def _train_weights(
+        self, points: tuple[Tensor, Tensor], seed: int, device: torch.device
+    ) -> Arrays:
+        network = _build(self.model, seed).to(device)
+        returned = self.train(network, *(part.to(device, copy=True) for part in points))
+        if isinstance(returned, nn.Module):
+            network = returned
+        network.eval()
+        # The dot keeps a weight's name apart from "trainable".
+        saved = {f".{name}": as_array(name, value) for name, value in network.state_dict().items()}
+        saved["trainable"] = np.array(list(trainable(network)), str)
+
+        probe = Batch.of(points[0][:_PROBE_POINTS].to(device))
+        with torch.no_grad():
+            expected = logits(network, probe.clone())
+            with suppress(RuntimeError, AttributeError):  # the weights may not fit a new network
+                found = logits(self._restore(saved, seed, device), probe)
+                if torch.allclose(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True):
+                    return saved
+        raise ValueError(
+            "a new model() with the trained weights differs from the trained one: train must "
+            "change only its parameters and buffers, and it must not be random in eval mode"
+        )
+
+    def _restore(self, saved: Arrays, seed: int, device: torch.device) -> nn.Module:
+        network = _build(self.model, seed).to(device)
+        state = {
+            name.removeprefix("."): torch.from_numpy(array)
+            for name, array in saved.items()
+            if name != "trainable"
+        }
+        network.load_state_dict(state)
+        for name, weight in network.named_parameters():
+            weight.requires_grad_(name in saved["trainable"].tolist())
+        return network.eval()
+
+
+def _build(model: Callable[[], Any], seed: int) -> nn.Module:
     for set_seed in torch.manual_seed, np.random.seed, random.seed:
         set_seed(seed % 2**32)
     network = model()
@@ -91,8 +147,8 @@ def build(model: Callable[[], Any], seed: int) -> nn.Module:
 def _build_twice(model: Callable[[], Any]) -> tuple[nn.Module, nn.Module]:
     """Two networks from one seed show which of their parts are random despite it."""
     with runtime.isolated():
-        first = build(model, seed=0)
-        second = build(model, seed=0)
+        first = _build(model, seed=0)
+        second = _build(model, seed=0)
     if set(trainable(first).values()) & set(trainable(second).values()):
         raise ValueError(
             "model() gives the same trainable weights twice, so each checkpoint would go on "

@@ -33,16 +33,16 @@ def with_own_parameters(table: pd.DataFrame, params: Parameters) -> pd.DataFrame
 
 
 def add_rows(table: pd.DataFrame, params: Parameters, **constants: Any) -> None:
-    """Write the table's networks, after those that this process has written before."""
+    """Writes the table's networks to the file, after those that this process wrote before."""
     file = Path(os.environ.get(JOB_ROWS) or params.output_dir / FILE_NAME)
-    given = {
-        name: value for name, value in literals(params).items() if name not in _NOT_OF_A_NETWORK
-    }
-    shared = {_FIRST_COLUMN: params.NOTEBOOK, **constants, **given}
+    shared = {_FIRST_COLUMN: params.NOTEBOOK, **constants}
+    for name, value in literals(params).items():
+        if name not in _NOT_OF_A_NETWORK:
+            shared[name] = value
     rows = _rows.setdefault(file, {})
     for network in table.drop(columns=["matrix", "bounds"], errors="ignore").to_dict("records"):
         row = {name: _as_cell(value) for name, value in (shared | network).items()}
-        # A cell that is run again finds the same network, from another source.
+        # A cell that is run again gives the same row with another `source`, which replaces it.
         rows[repr(row | {"source": None})] = row
     write_table(file, list(rows.values()))
 

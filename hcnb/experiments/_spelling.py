@@ -10,8 +10,11 @@ from pathlib import Path
 
 from hcnb._checks import brief, refuse, whole_number
 
-_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
-_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")  # as in 7.000 or 1,000,000
+# One digit before three, as in 2 500; or two digits before a round three, as in 10,000 or 12,500.
+_LIKELY_THOUSANDS = re.compile(r"(?<![\d.])([1-9]|[1-9]\d(?=.[05]00))[,\s](\d{3})(?!\d)")
 
 
 def number(value: object) -> object:
@@ -25,27 +28,28 @@ def number(value: object) -> object:
 
 def flag(name: str, value: object) -> bool:
     spelled = str(value).strip().lower()
-    if spelled not in _FLAGS:
+    if spelled not in _TRUE + _FALSE:
         raise refuse(name, value, "true or false")
-    return _FLAGS[spelled]
+    return spelled in _TRUE
 
 
-def check_separators(name: str, value: object) -> object:
-    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,\s]\d{3})+", value.strip()):
+def check_separators(name: str, value: object) -> None:
+    if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value.strip()):
         digits = re.sub(r"\D", "", value)
         raise refuse(name, value, f"unambiguous: if that separates thousands, write {digits}")
-    return value
 
 
 def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
-    return whole_number(name, number(check_separators(name, value)), minimum, maximum)
+    check_separators(name, value)
+    return whole_number(name, number(value), minimum, maximum)
 
 
 def check_thousands(name: str, text: str) -> None:
     """In a list, `2 500` and `1,500` may each be one number or two. `50 100` is surely two."""
-    found = re.search(r"(?<![\d.])([1-9]|[1-9]\d(?=.[05]00))[,\s](\d{3})(?!\d)", text)
+    found = _LIKELY_THOUSANDS.search(text)
     lengths = [len(number) for number in re.findall(r"\d+", text)]
     separators = set(re.findall(r"(?<=\d)\D+(?=\d)", text))
+    # Three or more numbers that never get shorter, with one kind of separator, are a list.
     is_plain_list = len(lengths) > 2 and len(separators) == 1 and lengths == sorted(lengths)
     if found and not is_plain_list:
         first, second = found.groups()
@@ -55,7 +59,8 @@ def check_thousands(name: str, text: str) -> None:
 def whole_numbers(name: str, value: object, minimum: int = 1) -> tuple[int, ...]:
     """One number or several, in increasing order and without repeats."""
     if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d?,\d{3}\s*", value):
-        joined, listed = value.replace(",", ""), value.replace(",", ", ")
+        joined = value.replace(",", "")
+        listed = value.replace(",", ", ")
         raise refuse(name, value, f"unambiguous: write {joined} or [{listed}]")
     return tuple(sorted({count(name, item, minimum) for item in items(value)}))
 
@@ -84,7 +89,8 @@ def path(name: str, value: object) -> Path | None:
 
 def expand_variables(name: str, text: str) -> str:
     expanded = os.path.expandvars(text)
-    if unset := re.search(r"(?:^|/)(\$\{?[A-Za-z_]\w*\}?)", expanded):
+    unset = re.search(r"(?:^|/)(\$\{?[A-Za-z_]\w*\}?)", expanded)
+    if unset:
         raise refuse(name, text, f"a path whose variables are set, and {unset[1]} is not")
     return expanded
 

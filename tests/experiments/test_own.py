@@ -4,6 +4,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,10 @@ from torch import nn
 
 import hcnb
 from hcnb import experiments
-from hcnb.experiments import _mlp
+from hcnb.experiments import _mlp, _pipeline
 from hcnb.experiments._fingerprint import fingerprint
+from hcnb.experiments._own import OwnExperiment
+from hcnb.experiments._settings import Settings
 
 X = np.random.default_rng(0).normal(size=(120, 3))
 Y = (X[:, 0] > 0) + (X[:, 1] > 0) * 1
@@ -258,3 +261,16 @@ def test_a_study_of_ones_own_is_recorded_until_its_loop_changes(name, params):
         "computed",
     ]
     assert again.x.dropna().tolist() == [20, 60] and changed.x.dropna().tolist() == [40, 120]
+
+
+def test_a_users_network_keeps_its_name_in_the_cache(params, monkeypatch):
+    """The expected name comes from hcnb at commit 51bfc5e."""
+    monkeypatch.setattr(torch, "__version__", "2")
+    model = partial(nn.Linear, 3, 2)
+    own = OwnExperiment((np.zeros((2, 3), "f"), np.arange(2)), 2, model, lambda *_: None, "")
+    _pipeline.train_checkpoint(
+        own, Settings("own", "", 2, 0, 0, 1, 0), replace(params, device="cpu")
+    )
+    assert [file.name for file in params.output_dir.glob("cache/*")] == [
+        "network-4709112ba0721ae62689d7eb.npz"
+    ]
