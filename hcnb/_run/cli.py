@@ -12,6 +12,8 @@ from hcnb import __version__, _files
 from hcnb._checks import one_line, probability
 from hcnb._files import atomic_write
 
+_INTERRUPTED = 130  # the exit status that a shell gives after Ctrl-C
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hcnb", allow_abbrev=False)
@@ -114,9 +116,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"hcnb: {one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = "; the same command resumes from the cache" * (arguments.command == "run")
-        print(f"hcnb: interrupted{resumes}", file=sys.stderr)
-        return 130
+        message = "hcnb: interrupted"
+        if arguments.command == "run":
+            message += "; the same command resumes from the cache"
+        print(message, file=sys.stderr)
+        return _INTERRUPTED
 
 
 def _act(arguments: argparse.Namespace) -> int:
@@ -125,13 +129,19 @@ def _act(arguments: argparse.Namespace) -> int:
         return 0
     if arguments.command == "audit":
         return _audit(arguments)
+    return _run_notebooks(arguments)
+
+
+def _run_notebooks(arguments: argparse.Namespace) -> int:
     from hcnb._run import notebooks, plan, runner  # Dask and Jupyter take seconds to load
 
     flags = {"output_dir": arguments.out, "data_dir": arguments.data}
     overrides = {name: value for name, value in flags.items() if value is not None}
     checked = plan.read_plan(arguments.params, overrides)
+    # An entry of a grid has its notebook as an attribute.
     for name in dict.fromkeys(getattr(entry, "notebook", entry) for entry in checked):
-        if isinstance(name, str) and (copy := notebooks.edited_copy(name, Path())):
+        copy = notebooks.edited_copy(name, Path()) if isinstance(name, str) else None
+        if copy:
             note = f"`{name}` is the shipped notebook; to run {copy}, name it by its path"
             print(f"hcnb: {note}", file=sys.stderr)
     if arguments.dry_run:

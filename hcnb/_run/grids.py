@@ -11,16 +11,11 @@ from typing import Any
 
 from hcnb._checks import refuse
 from hcnb._run.notebooks import FOLDERS, UserNotebook
+from hcnb._run.yaml_file import TypedList
 from hcnb.experiments._spelling import check_thousands
 
 MAX_JOBS = 10_000
 _LONGEST_LABEL = 80
-
-
-class TypedList(list[Any]):
-    """A list from a parameter file. Its text tells [1,500] from [1, 500]."""
-
-    text = ""
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,8 @@ def combinations(
 def _checked_axis(name: str, values: list[Any], default: Any) -> list[Any]:
     if isinstance(values, TypedList) and type(default) is int:
         check_thousands(name, values.text)
-    if not values or len(set(map(repr, values))) < len(values):
+    has_repeats = len(set(map(repr, values))) < len(values)
+    if not values or has_repeats:
         raise refuse(name, values, "one value, or a list of different values")
     return values
 
@@ -74,6 +70,7 @@ def _label(values: Mapping[str, Any]) -> str:
     """Safe as a folder's name, and different for different values on any file system."""
     text = ",".join(f"{name}={value}" for name, value in values.items())
     safe = re.sub(r"[^a-z0-9_=,.+-]", "_", text.lower())[:_LONGEST_LABEL].rstrip(".")
-    if safe == text and text.count(",") == max(0, len(values) - 1):
+    has_comma_in_a_value = any("," in str(value) for value in values.values())
+    if safe == text and not has_comma_in_a_value:
         return text
     return f"{safe}-{hashlib.sha256(repr(values).encode()).hexdigest()[:8]}"

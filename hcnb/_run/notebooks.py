@@ -14,19 +14,30 @@ from typing import Any, NamedTuple, Self
 import nbformat
 
 from hcnb import _files
-from hcnb._checks import brief, one_line, refuse
+from hcnb._checks import brief, one_line
+from hcnb._run.conversion import like_default
 from hcnb._run.seeds import reads_seed
 from hcnb.experiments import _parameters
 from hcnb.experiments._namespace import assignments
 from hcnb.experiments._parameters import Parameters, literals
-from hcnb.experiments._spelling import check_separators, check_thousands, flag, items, number
+from hcnb.experiments._spelling import items
 from hcnb.experiments._studies.table import RECORDED_NOTEBOOKS
 
 _MAX_BYTES = 100 * 10**6
 FOLDERS = ("data_dir", "output_dir")
-_PLAIN_NAMES = ("checkpoints", "seed", *FOLDERS)
+_PLAIN_NAMES = ("checkpoints", "seed", *FOLDERS)  # these mean something in any notebook
 _NOT_A_LITERAL = object()
 _UNNAMED = "own"  # stands for the name of a notebook that gives none to `experiments.parameters`
+_SWEEP_CALL = re.compile(r"(?<!def )\bsweep\(")
+_PARAMETERS_CALL = re.compile(
+    r"""
+    \bparameters\( \s* (notebook \s* = \s*)?
+    ( ["'] (?P<name> [^"']+ ) ["'] \s* ,  # a name in quotes,
+    | [^)\s] .* , .* globals\(            # or any expression, before globals()
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 def read_notebook(source: str | Path) -> nbformat.NotebookNode:
@@ -37,8 +48,11 @@ def read_notebook(source: str | Path) -> nbformat.NotebookNode:
     text = file.read_bytes()
     try:
         notebook = nbformat.reads(text.decode("utf-8-sig"), as_version=4)
-        kept = (c for c in notebook.cells if "injected-parameters" not in _tags(c))
-        notebook.cells = [cell for cell in kept if cell.source is not None]
+        notebook.cells = [
+            cell
+            for cell in notebook.cells
+            if "injected-parameters" not in _tags(cell) and cell.source is not None
+        ]
     except Exception as error:  # nbformat raises several kinds
         raise ValueError(f"{file} is not a notebook ({brief(one_line(error))})") from None
     return notebook
@@ -53,10 +67,12 @@ def _tags(cell: nbformat.NotebookNode) -> list[str]:
 
 
 def _code(cell: nbformat.NotebookNode) -> str:
+    """Its source without the comment lines; nothing if it is not a code cell."""
     return re.sub(r"(?m)^\s*#.*", "", cell.source) if cell.cell_type == "code" else ""
 
 
 def defaults(source: str | Path) -> dict[str, Any]:
+    """The values in its cell tagged `parameters`."""
     cells = read_notebook(source).cells
     tagged = [cell.source for cell in cells if "parameters" in _tags(cell)]
     if len(tagged) > 1:
@@ -66,36 +82,39 @@ def defaults(source: str | Path) -> dict[str, Any]:
         )
     code = tagged[0] if tagged else ""
     try:
-        found = dict.fromkeys(declared := assignments(code), _NOT_A_LITERAL)
+        declared = assignments(code)
     except SyntaxError as error:
         raise ValueError(f"the parameters cell of {source} is not plain Python: {error}") from None
+    values = {}
     for name, expression in declared.items():
-        with suppress(ValueError, TypeError):
+        try:
             value = ast.literal_eval(expression)
-            is_float = type(value) is int and re.search(
-                rf"(?m)^{re.escape(name)}\s*:\s*float\b", code
-            )
-            found[name] = float(value) if is_float else value
-    return found
+        except (ValueError, TypeError):
+            value = _NOT_A_LITERAL
+        if type(value) is int and re.search(rf"(?m)^{re.escape(name)}\s*:\s*float\b", code):
+            value = float(value)  # as in `decay: float = 0`
+        values[name] = value
+    return values
 
 
 def part_cells(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
     """Those tagged `sweep`, or else all up to the first call of `sweep`. There may be none."""
     cells = notebook.cells
     if any("sweep" in _tags(cell) for cell in cells):
-        return [cell for cell in cells if {"parameters", "sweep"} & {*_tags(cell)}]
-    calls = (n for n, cell in enumerate(cells) if re.search(r"(?<!def )\bsweep\(", _code(cell)))
-    return cells[: next(calls, -1) + 1] if _name_in_call(notebook) else []
+        return [cell for cell in cells if "parameters" in _tags(cell) or "sweep" in _tags(cell)]
+    if _name_in_call(notebook):
+        for place, cell in enumerate(cells):
+            if _SWEEP_CALL.search(_code(cell)):
+                return cells[: place + 1]
+    return []
 
 
 def _name_in_call(notebook: nbformat.NotebookNode) -> str | None:
-    """What it gives to `experiments.parameters`, if it calls that; "own" for an expression."""
-    code = "\n".join(map(_code, notebook.cells))
-    call = re.search(
-        r"""\bparameters\(\s*(?:notebook\s*=\s*)?(?:["']([^"']+)["']\s*,|[^)\s].*,.*globals\()""",
-        code,
-    )
-    return call and (call[1] or "own")
+    """The name that it gives to `experiments.parameters`; None if it does not call that."""
+    call = _PARAMETERS_CALL.search("\n".join(map(_code, notebook.cells)))
+    if call is None:
+        return None
+    return call["name"] or _UNNAMED
 
 
 @dataclass(frozen=True)
@@ -104,7 +123,8 @@ class UserNotebook:
 
     file: Path
     name: str  # of its jobs
-    is_list: tuple[tuple[str, bool], ...]  # for each of hcnb's parameters that it declares
+    # Each of hcnb's parameters that it declares, and whether its default is a list.
+    is_list: tuple[tuple[str, bool], ...]
     # These two are JSON, so that the notebook can be a key of a dict.
     own_given: str  # the values that the parameter file gives to its own parameters
     own_defaults: str  # the defaults of its own parameters, where they are plain values
@@ -116,9 +136,11 @@ class UserNotebook:
         return self.name
 
     def values(self, params: Parameters) -> dict[str, Any]:
-        """For papermill."""
+        """What papermill is given."""
         ours = literals(params)
-        declared = {name: items(ours[name]) if many else ours[name] for name, many in self.is_list}
+        declared = {}
+        for name, is_list in self.is_list:
+            declared[name] = items(ours[name]) if is_list else ours[name]
         return declared | json.loads(self.own_given)
 
 
@@ -218,42 +240,10 @@ def edited_copy(name: str, folder: Path) -> Path | None:
     """What `hcnb copy` wrote of a shipped notebook in `folder`, if its code has changed since."""
     copy = folder / "notebooks" / f"{name}.ipynb"
     with suppress(OSError, ValueError):
-        ours, theirs = ([*filter(None, map(_code, read_notebook(n).cells))] for n in (name, copy))
-        return copy if ours != theirs else None
+        if _all_code(copy) != _all_code(name):
+            return copy
     return None
 
 
-def like_default(name: str, value: Any, default: Any) -> Any:
-    """A parameter file's text, in the type of the notebook's default."""
-    if isinstance(default, bool):
-        return flag(name, value)
-    if isinstance(default, int | float):
-        is_whole = isinstance(default, int)
-        if is_whole:
-            check_separators(name, value)
-        found: Any = number(value)
-        if not isinstance(found, int | float) or (is_whole and found % 1 != 0):
-            raise refuse(name, value, f"a {'whole ' * is_whole}number, like its default {default}")
-        return int(found) if is_whole else float(found)
-    if isinstance(default, str):
-        if not isinstance(value, str | None):
-            raise refuse(name, value, "text, like its default")
-        return value or ""
-    if isinstance(default, list | tuple) or isinstance(value, list):
-        kinds = {*map(type, default)} if isinstance(default, list | tuple) else set()
-        if isinstance(value, str) and kinds == {str}:
-            value = re.split(r"\s*,\s*", value)
-        elif isinstance(value, str):
-            check_thousands(name, value)
-        return [
-            like_default(name, item, default[0] if len(kinds) == 1 else None)
-            for item in items(value)
-        ]
-    if isinstance(value, dict):
-        known = default if isinstance(default, dict) else {}
-        if not all(isinstance(key, str) for key in known):
-            raise refuse(name, value, "left to the notebook: papermill passes only text as keys")
-        return {str(key): like_default(name, item, known.get(key)) for key, item in value.items()}
-    if not isinstance(value, str | int | float | None):
-        raise refuse(name, value, "a number, text, a list or a mapping")
-    return {"true": True, "false": False}.get(str(value).lower(), number(value))
+def _all_code(source: str | Path) -> list[str]:
+    return [_code(cell) for cell in read_notebook(source).cells if _code(cell)]

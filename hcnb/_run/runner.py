@@ -25,8 +25,10 @@ from hcnb._checks import one_line
 from hcnb._progress import format_duration
 from hcnb._run import worker
 from hcnb._run.grids import Combination
-from hcnb._run.jobs import TO_RUN, Job, JobStatus, lock, make_jobs
+from hcnb._run.jobs import Job, make_jobs
+from hcnb._run.locks import lock
 from hcnb._run.plan import Plan
+from hcnb._run.status import TO_RUN, JobStatus
 from hcnb._run.worker import Outcome, Task
 from hcnb.experiments._parameters import literals
 
@@ -55,35 +57,42 @@ def list_jobs(plan: Plan) -> None:
         print(f"{notebook}: {json.dumps(values, ensure_ascii=False)}")
     for job, status in statuses.items():
         print(f"{status:>10}  {job.name}")
-    print(f"{[*statuses.values()].count(TO_RUN)} of {len(statuses)} jobs would run")
+    print(f"{list(statuses.values()).count(TO_RUN)} of {len(statuses)} jobs would run")
 
 
 def run(plan: Plan, workers: int | None, scheduler: str | None) -> bool:
-    """Whether every job succeeded."""
-    jobs, name, started = make_jobs(plan), f"hcnb-{uuid.uuid4().hex}", time.monotonic()
-    output_dirs = dict.fromkeys(job.parameters.output_dir.resolve() for job in jobs)
+    """Returns whether every job succeeded."""
+    started = time.monotonic()
+    jobs = make_jobs(plan)
+    run_id = f"hcnb-{uuid.uuid4().hex}"
     with ExitStack() as stack:
         for folder in dict.fromkeys(job.home.resolve() for job in jobs):
-            stack.enter_context(lock(folder, name))
-        driver = _Driver(name, jobs)
-        if pending := driver.pending():
+            stack.enter_context(lock(folder, run_id))
+        driver = _Driver(run_id, jobs)
+        pending = driver.pending()
+        if pending:
             size = min(workers or usual_workers(pending), len(pending))
             with connected(size, scheduler) as client:
-                driver.run(client, len(jobs) if scheduler else size)
+                driver.run(client, max_submitted=len(jobs) if scheduler else size)
         counts = sorted(Counter(driver.statuses.values()).items())
         summary = ", ".join(f"{count} {status}" for status, count in counts)
         print(f"{len(jobs)} jobs in {time.monotonic() - started:.0f} s: {summary}", flush=True)
         for job, cause in driver.failures.items():
             print(f"hcnb: {job.name} failed: {cause}", file=sys.stderr)
-        from hcnb.experiments._figures import rebuild_index  # Matplotlib, which a dry run spares
-
-        for folder in output_dirs:
-            rebuild_index(folder)  # notebooks that ran at once may each have missed a figure
-            for name, part in ("Figures", "figures"), ("Executed notebooks", "executed"):
-                if (folder / part).is_dir():
-                    print(f"{name} are in {folder / part}")
+        _index_figures(jobs)
         _gather_results(driver.statuses)
     return not driver.failures
+
+
+def _index_figures(jobs: list[Job]) -> None:
+    """Notebooks that ran at once may each have missed a figure of the other's."""
+    from hcnb.experiments._figures import rebuild_index  # Matplotlib, which a dry run spares
+
+    for folder in dict.fromkeys(job.parameters.output_dir.resolve() for job in jobs):
+        rebuild_index(folder)
+        for title, name in (("Figures", "figures"), ("Executed notebooks", "executed")):
+            if (folder / name).is_dir():
+                print(f"{title} are in {folder / name}")
 
 
 def _gather_results(statuses: Mapping[Job, str]) -> None:
@@ -103,20 +112,24 @@ def _gather_results(statuses: Mapping[Job, str]) -> None:
 
 
 class _Driver:
-    def __init__(self, name: str, jobs: list[Job]) -> None:
-        self._name, self._status = name, JobStatus(threads_per_job())
+    """Submits each job when those that it needs have ended, and prints what happens."""
+
+    def __init__(self, run_id: str, jobs: list[Job]) -> None:
+        self._run_id = run_id
+        self._status = JobStatus(threads_per_job())
         self.statuses = self._status.of_all(jobs)
         self.failures: dict[Job, str] = {}
-        self._ended, self._printed_at = 0, time.monotonic()
+        self._ended = 0
+        self._printed_at = time.monotonic()
         self._started_at: dict[str, float] = {}
-        self._deserted_at: float | None = None
+        self._deserted_at: float | None = None  # since when the scheduler has had no worker
 
     def pending(self) -> list[Job]:
         return [job for job, status in self.statuses.items() if status == TO_RUN]
 
     def run(self, client: Client, max_submitted: int) -> None:
-        """Dask would share out all it is given at once, without knowing how long each takes."""
-        client.subscribe_topic(self._name, self._on_log)
+        """It holds jobs back, since Dask would share them all out without knowing their lengths."""
+        client.subscribe_topic(self._run_id, self._on_log)
         parts = [job for job in self.pending() if not job.whole]
         # The later notebooks take longer, and should not be left to the end.
         waiting = [*parts, *(job for job in reversed(self.statuses) if job.whole)]
@@ -126,17 +139,19 @@ class _Driver:
             for job in [job for job, future in futures.items() if future.done()]:
                 self._end(job, _outcome(futures.pop(job)))
             ready = (job for job in waiting if not any(map(job.needs, (*futures, *waiting))))
-            if len(futures) < max_submitted and (first := next(ready, None)):
-                waiting.remove(first)
-                if task := self._task(first):
-                    key = f"hcnb-{uuid.uuid4().hex}"
-                    futures[first] = client.submit(worker.perform, task, key=key)
-            else:
+            first = next(ready, None) if len(futures) < max_submitted else None
+            if first is None:
                 time.sleep(_POLL_SECONDS)
                 self._show_running(futures)
+                continue
+            waiting.remove(first)
+            task = self._task(first)
+            if task:
+                futures[first] = client.submit(worker.perform, task, key=f"hcnb-{uuid.uuid4().hex}")
 
     def _task(self, job: Job) -> Task | None:
-        """None if it turns out not to run. A notebook may have read a record that is now new."""
+        """None if the job turns out not to run."""
+        # A notebook that was up to date at the start may read a record that a part has since made.
         if self.statuses[job] != TO_RUN and self._status.of(job) != TO_RUN:
             return None
         self.statuses[job] = TO_RUN
@@ -149,8 +164,9 @@ class _Driver:
         except OSError as error:
             self._end(job, Outcome(failure=one_line(error)))
             return None
-        cells, status = nbformat.writes(job.cells()), self._status
-        return Task(job, cells, status.inputs(job), self._name, status.software, status.threads)
+        cells = nbformat.writes(job.cells())
+        status = self._status
+        return Task(job, cells, status.inputs(job), self._run_id, status.software, status.threads)
 
     def _check_cluster(self, client: Client) -> None:
         if client.status != "running":
@@ -164,8 +180,8 @@ class _Driver:
             raise OSError("the local workers died, and did not start again")
 
     def _on_log(self, event: tuple[float, tuple[str, str | None]]) -> None:
-        """A job's start, or its warnings."""
-        name, text = event[1]
+        """A worker sends a job's name with each of its warnings, and with None as it starts."""
+        _time, (name, text) = event
         if text is None:
             self._started_at[name] = time.monotonic()
             self._print(f"      {name}: started")
@@ -173,7 +189,8 @@ class _Driver:
             print(f"{name}: {text.strip()}", file=sys.stderr)
 
     def _show_running(self, futures: Mapping[Job, Future]) -> None:
-        now, started = time.monotonic(), self._started_at
+        now = time.monotonic()
+        started = self._started_at
         names = [job.name for job in futures if job.name in started]
         if names and now - self._printed_at > _LOG_SECONDS:
             times = (
@@ -189,8 +206,10 @@ class _Driver:
             self._report(job, "done", f"done in {outcome.seconds:.0f} s")
 
     def _report(self, job: Job, status: str, text: str) -> None:
-        self.statuses[job], self._ended = status, self._ended + 1
-        self._print(f"[{self._ended}/{self._ended + len(self.pending())}] {job.name}: {text}")
+        self.statuses[job] = status
+        self._ended += 1
+        total = self._ended + len(self.pending())
+        self._print(f"[{self._ended}/{total}] {job.name}: {text}")
 
     def _print(self, line: str) -> None:
         print(f"{line}\n", end="", flush=True)  # one write, because two threads print
@@ -207,7 +226,7 @@ def _outcome(future: Future) -> Outcome:
 
 
 def threads_per_job() -> int:
-    """Never derived from the number of workers: sums round differently on other threads."""
+    """It never depends on the workers, because sums round differently with more threads."""
     given = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(given)) if given.isdecimal() else 1
 
@@ -215,7 +234,8 @@ def threads_per_job() -> int:
 def usual_workers(pending: Sequence[Job]) -> int:
     """As many as the cores and the memory allow; one, if they would train on one GPU."""
     devices = {getattr(job.parameters, "device", "cpu") for job in pending}
-    if devices - {"cpu", "auto"} or ("auto" in devices and _torch_finds_a_gpu()):
+    names_a_gpu = any(device.startswith("cuda") for device in devices)
+    if names_a_gpu or ("auto" in devices and _torch_finds_a_gpu()):
         return 1
     return max(1, min(CPU_COUNT // threads_per_job(), MEMORY_LIMIT // _JOB_BYTES))
 

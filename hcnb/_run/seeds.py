@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
+# A line of IPython's own syntax. It captures the indent, and any statement after %time.
 _MAGIC = re.compile(r"(?m)^([ \t]*)(?:%%.*|%time(?:it)?[ \t]+(?!-)(.*)|[%!].*)$")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -28,7 +29,8 @@ def reads_seed(cells: Iterable[str]) -> bool:
 
 
 def _without_magic(line: re.Match[str]) -> str:
-    return line[1] + (line[2] or "pass")
+    indent, timed_statement = line.groups()
+    return indent + (timed_statement or "pass")
 
 
 def _names_of_parameters(tree: ast.AST) -> set[str]:
@@ -52,7 +54,11 @@ def _measures(tree: ast.AST) -> set[str]:
 def _reads(
     node: ast.AST, holders: set[str], measures: set[str], is_shadowed: bool
 ) -> Iterator[bool]:
-    """`holders` may hold the parameters. If `is_shadowed`, `seed` is a function's argument."""
+    """Yields, for each mention of a seed, whether it may be the parameter.
+
+    `holders` are the names that may hold the parameters. `is_shadowed` says that `seed` is an
+    argument of a function around this node.
+    """
     if isinstance(node, _Function):
         arguments = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
         yield from _reads(node.args, holders, measures, is_shadowed)  # the default values

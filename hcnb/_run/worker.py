@@ -27,10 +27,15 @@ from hcnb import _files
 from hcnb._checks import one_line
 from hcnb._files import PARTIAL_SUFFIX, write_text
 from hcnb._progress import IN_JOB
-from hcnb._run import file_log, jobs
+from hcnb._run import file_log
+from hcnb._run.jobs import Job, state_folder
+from hcnb._run.locks import is_locked_by
+from hcnb._run.status import software_digest, write_receipt
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _POLL_SECONDS = 0.5
+_START_SECONDS = 300  # for a kernel
+_LONGEST_SOCKET_FOLDER = 60  # a socket's whole path has at most about 100 bytes
 logging.getLogger("papermill").addHandler(logging.NullHandler())  # the driver gives each cause
 
 
@@ -40,10 +45,10 @@ class NotebookError(RuntimeError):
 
 @dataclass(frozen=True)
 class Task:
-    job: jobs.Job
+    job: Job
     cells: str  # the driver's notebook, as JSON
     inputs: str  # for the receipt
-    run: str  # names the run that holds the output folder, and the topic of its messages
+    run_id: str  # names the run that holds the output folder, and the topic of its messages
     software: str
     threads: int
 
@@ -69,44 +74,56 @@ def perform(task: Task) -> Outcome:
 
 
 def _perform(task: Task) -> None:
-    job, worker, folder = task.job, get_worker(), task.job.parameters.output_dir
-    if jobs.software_digest() != task.software:
+    job = task.job
+    worker = get_worker()
+    if software_digest() != task.software:
         raise OSError(
             f"hcnb or its libraries on {worker.address} differ from those the run began with"
         )
-    if not jobs.is_locked_by(job.home, task.run):
+    if not is_locked_by(job.home, task.run_id):
+        folder = job.parameters.output_dir
         raise OSError(f"the worker {worker.address} does not share the folder {folder}")
-    in_dask = worker.state.tasks[worker.get_current_task()]
-    log = jobs.state_folder(job.home) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
-    environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(task.threads))
-    home = job.source.file.parent if job.source else None
-    environment |= {"TQDM_DISABLE": "1", IN_JOB: "1", _files.JOB_ROWS: str(job.rows_file)}
-    if job.combination:
-        environment[_files.SHARED_CACHE] = str(job.home / "cache")
-    environment |= file_log.variables(log, folder, _files.RECORDS, home)
-    if job.source:  # for a notebook that does not declare these two parameters
-        environment["_HCNB_OUTPUT_DIR"] = str(folder)
-        environment["HCNB_DATA"] = str(getattr(job.parameters, "data_dir", None) or "")
-        environment[_files.OWN_PARAMETERS] = " ".join(json.loads(job.source.own_defaults))
-    environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting makes every tensor a new mmap
+    dask_task = worker.state.tasks[worker.get_current_task()]
+    log = state_folder(job.home) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    notebook_folder = job.source.file.parent if job.source else None
+    environment = _environment(task)
+    environment |= file_log.variables(
+        log, job.parameters.output_dir, _files.RECORDS, notebook_folder
+    )
     job.rows_file.unlink(missing_ok=True)
     try:
-        worker.log_event(task.run, (job.name, None))
+        worker.log_event(task.run_id, (job.name, None))  # tells the driver that it has started
         execute(
             nbformat.reads(task.cells, as_version=4),
             job.values,
             job.executed,
             environment,
-            on_stderr=lambda text: worker.log_event(task.run, (job.name, text)),
+            on_stderr=lambda text: worker.log_event(task.run_id, (job.name, text)),
             # Dask lets a task run on after its driver has gone, and only marks it.
-            is_wanted=lambda: in_dask.state != "cancelled",
-            working_dir=home,
+            is_wanted=lambda: dask_task.state != "cancelled",
+            working_dir=notebook_folder,
         )
+        # If an input or hcnb itself was edited meanwhile, the job gets no receipt.
         files = file_log.read(log)
-        if files is not None and jobs.software_digest() == task.software:  # or an edit came between
-            jobs.write_receipt(job, task.inputs, [*files, job.executed])
+        if files is not None and software_digest() == task.software:
+            write_receipt(job, task.inputs, [*files, job.executed])
     finally:
         log.unlink(missing_ok=True)
+
+
+def _environment(task: Task) -> dict[str, str]:
+    job = task.job
+    environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(task.threads))
+    environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting makes every tensor a new mmap
+    environment |= {"TQDM_DISABLE": "1", IN_JOB: "1", _files.JOB_ROWS: str(job.rows_file)}
+    if job.combination:
+        environment[_files.SHARED_CACHE] = str(job.home / "cache")
+    if job.source:
+        environment[_files.OWN_PARAMETERS] = " ".join(json.loads(job.source.own_defaults))
+        # A user's notebook need not declare these two as parameters.
+        environment["_HCNB_OUTPUT_DIR"] = str(job.parameters.output_dir)
+        environment["HCNB_DATA"] = str(getattr(job.parameters, "data_dir", None) or "")
+    return environment
 
 
 def execute(
@@ -120,18 +137,19 @@ def execute(
 ) -> None:
     """The executed notebook is kept as `copy`, whether or not it succeeds."""
     managers: list[AsyncKernelManager] = []
-    running, finished = [], threading.Event()
+    started = []  # papermill's copy of the notebook, which it fills in as it runs
+    finished = threading.Event()
 
     class Manager(AsyncKernelManager):
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             # This interpreter, whichever one the user has registered as "python3".
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
             managers.append(self)
-            # What its cells print still arrives, as messages.
-            options |= {"env": dict(environment), "stderr": subprocess.DEVNULL}
-            await super().start_kernel(
-                **options | ({"cwd": str(working_dir)} if working_dir else {})
-            )
+            options["env"] = dict(environment)
+            options["stderr"] = subprocess.DEVNULL  # what its cells print arrives as messages
+            if working_dir:
+                options["cwd"] = str(working_dir)
+            await super().start_kernel(**options)
 
     def kill_when_unwanted() -> None:
         while not finished.wait(_POLL_SECONDS):
@@ -150,12 +168,12 @@ def execute(
                 language="python",
                 progress_bar=False,
                 stderr_file=_Forward(on_stderr),
-                on_notebook_start=lambda notebook: running.append(notebook),
+                on_notebook_start=lambda notebook: started.append(notebook),
                 kernel_manager_class=Manager,
                 config=config,
                 # The kernel logs the interrupt that is part of a normal shutdown as an error.
                 extra_arguments=["--IPKernelApp.log_level=CRITICAL", f"--ext={file_log.__name__}"],
-                start_timeout=300,
+                start_timeout=_START_SECONDS,
             )
     except papermill.PapermillExecutionError as error:
         is_sentence = error.evalue and error.ename in ("ValueError", "OSError")
@@ -163,14 +181,14 @@ def execute(
     except DeadKernelError:
         cause = "its kernel was killed, perhaps for lack of memory; a rerun resumes it"
     except RuntimeError as error:
-        if running:
+        if started:
             raise
         raise NotebookError(f"its kernel did not start ({one_line(error)})") from None
     finally:
         finished.set()
         _kill(managers)
     try:
-        write_text(copy, nbformat.writes(running[0]))
+        write_text(copy, nbformat.writes(started[0]))
     except OSError as error:
         raise NotebookError(cause or one_line(error)) from None
     if cause:
@@ -183,18 +201,21 @@ def _transport() -> Iterator[Config]:
     if os.name != "posix":
         yield Config()
         return
-    is_short = len(tempfile.gettempdir()) < 60  # a socket's path has at most about 100 bytes
+    is_short = len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(prefix="hcnb-", dir=None if is_short else "/tmp") as folder:
         yield Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
 
 
 def _kill(managers: list[AsyncKernelManager]) -> None:
     for manager in managers:
-        if process := getattr(manager.provisioner, "process", None):
+        process = getattr(manager.provisioner, "process", None)
+        if process:
             process.kill()
 
 
 class _Forward:
+    """A file that passes on whatever is written to it."""
+
     def __init__(self, write: Callable[[str], None]) -> None:
         self.write = write
 

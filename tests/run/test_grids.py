@@ -12,8 +12,9 @@ import pytest
 
 from hcnb import _files, experiments
 from hcnb._run import cli, plan
-from hcnb._run.jobs import JobStatus, make_jobs
+from hcnb._run.jobs import make_jobs
 from hcnb._run.seeds import reads_seed
+from hcnb._run.status import JobStatus
 from tests.run.test_user_notebooks import write
 
 DECLARED = """
@@ -193,7 +194,7 @@ def test_two_cells_of_parameters_are_refused(jobs):
 @pytest.mark.parametrize("named", ["title: data", "widths: [1]"], ids=["given", "default"])
 def test_a_change_deep_in_a_named_folder_is_noticed(named, large, jobs, monkeypatch):
     write(Path("code/mine.ipynb"), DECLARED.replace("=a", "data" if "widths" in named else "a"))
-    monkeypatch.setattr("hcnb._run.jobs._MAX_FOLDER_BYTES", 0 if large else 10**6)
+    monkeypatch.setattr("hcnb._run.status._MAX_FOLDER_BYTES", 0 if large else 10**6)
     Path("code/data/2026").mkdir(parents=True)
     (job,) = jobs(f"notebooks: code/mine.ipynb\n{named}")
     with closing(sqlite3.connect("code/data/2026/items.db", isolation_level=None)) as database:

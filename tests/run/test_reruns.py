@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from hcnb import _files
-from hcnb._run import cli, file_log, jobs, plan, runner
-from hcnb._run.jobs import JobStatus, make_jobs
+from hcnb._run import cli, file_log, plan, runner
+from hcnb._run.jobs import make_jobs
 from hcnb._run.notebooks import read_notebook
+from hcnb._run.status import JobStatus, write_receipt
 from hcnb.experiments import _data
 from tests.run.harness import PARAMETERS, products
 
@@ -77,7 +78,7 @@ def test_new_parameters_cells_or_code_are_out_of_date(clean, pending, tmp_path, 
     nbformat.write(notebook, tmp_path / "mnist.ipynb")
     monkeypatch.setattr(_files, "NOTEBOOKS", tmp_path)
     assert pending() == ["mnist"]
-    monkeypatch.setattr(jobs, "software_digest", lambda: "another")
+    monkeypatch.setattr("hcnb._run.status.software_digest", lambda: "another")
     assert pending() == EVERY_JOB
 
 
@@ -97,7 +98,7 @@ open("mine.csv", "w").close()
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
     files = {file.parent: file for file in file_log.read(log)}
     assert files.keys() == {tmp_path, tmp_path / "records", _files.RECORDS}
-    jobs.write_receipt(job, JobStatus(1).inputs(job), files.values())
+    write_receipt(job, JobStatus(1).inputs(job), files.values())
     assert JobStatus(1).of(job) == "up to date"
     (tmp_path / "records").mkdir()
     shutil.copy(files[_files.RECORDS], tmp_path / "records")
