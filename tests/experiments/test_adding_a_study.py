@@ -61,12 +61,13 @@ def test_a_study_takes_one_entry_and_two_cells(tmp_path):
         folder = tmp_path / "scratch" / f"delta={delta}"
         rows = pd.read_csv(folder / "results.csv")
         assert sorted(zip(rows.labels, rows.width, strict=True)) == [
-            (50, 10),
-            (50, 30),
-            (300, 10),
-            (300, 30),
+            (100, 50),
+            (100, 100),
+            (300, 50),
+            (300, 100),
         ]
         assert (rows.delta == delta).all() and (rows.direct > rows.EER).all()
+        assert (rows.error < 0.4).all(), "the example's networks learn nothing"
         assert (folder / "figures" / "ablation-narrow.png").exists()
 
 
