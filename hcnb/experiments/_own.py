@@ -4,6 +4,7 @@ import os
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,22 +12,31 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from hcnb._checks import as_array, check_same_order, refuse
-from hcnb._files import array_digest, read_arrays
+from hcnb._checks import as_array, refuse
+from hcnb._files import Arrays, array_digest, read_arrays
 from hcnb._posterior._models import runtime
+from hcnb._posterior._models.batch import Batch, logits
 from hcnb._posterior._models.checks import check_module
 from hcnb._posterior._models.replica import trainable
-from hcnb.experiments._data import KEYS, Images, check_keys
+from hcnb.experiments._cache import stage
+from hcnb.experiments._data import KEYS, Images, checked_splits
 from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
-from hcnb.experiments._parameters import RunParameters
+from hcnb.experiments._parameters import Parameters
 from hcnb.experiments._records import has_records
 
 _ALLOWED = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
 # A TorchScript graph cites the lines that it came from, and numbers each class that it compiles.
 _SOURCE_AND_SERIALS = re.compile(r" # .*|___torch_mangle_\d+\.")
+# This stands for our part of the training in the cache's names. A user's network may have taken
+# days, so change it only if `trained_network` would give other weights.
+_TRAINER_VERSION = (
+    "9d500eea562e78c75aa72df83ae656db50b86dc599a8592e4079e114914566a6",
+    "e1167f3c62235fdfad247dbfa385f1a1d3ecad17d43089e2b3dc3c53e525b62d",
+)
+_PROBE_POINTS = 100  # on which a restored network must agree with the trained one
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +50,7 @@ class OwnExperiment:
     code_digest: str  # of both functions, and of the network that `model` builds
 
     @classmethod
-    def checked(cls, data: Any, model: Any, train: Any, params: RunParameters) -> Self:
+    def checked(cls, data: Any, model: Any, train: Any, params: Parameters) -> Self:
         if not callable(model) or hasattr(type(model), "state_dict"):
             raise refuse("model", type(model), "a function or class that builds a new network")
         if not callable(train):
@@ -79,20 +89,67 @@ class OwnExperiment:
         """Names its records, so that none outlives a change to the data or the code."""
         return array_digest(np.array([self._full_digest, self.code_digest]))
 
+    def trained_network(
+        self, points: tuple[Tensor, Tensor], seed: int, device: torch.device, params: Parameters
+    ) -> nn.Module:
+        """The cache holds only weights, so this is always a new network that is given them."""
+        inputs = self.code_digest, runtime.digest(points), seed, device.type
+        snapshot = stage(params, "network", _TRAINER_VERSION, *inputs)
+        with runtime.isolated():
+            weights = snapshot.load_or(lambda: self._train_weights(points, seed, device))
+            return self._restore(weights, seed, device)
 
-def build(model: Callable[[], Any], seed: int) -> nn.Module:
+    def _train_weights(
+        self, points: tuple[Tensor, Tensor], seed: int, device: torch.device
+    ) -> Arrays:
+        network = _build(self.model, seed).to(device)
+        returned = self.train(network, *(part.to(device, copy=True) for part in points))
+        if isinstance(returned, nn.Module):
+            network = returned
+        network.eval()
+        # The dot keeps a weight's name apart from "trainable".
+        saved = {f".{name}": as_array(name, value) for name, value in network.state_dict().items()}
+        saved["trainable"] = np.array(list(trainable(network)), str)
+
+        probe = Batch.of(points[0][:_PROBE_POINTS].to(device))
+        with torch.no_grad():
+            expected = logits(network, probe.clone())
+            with suppress(RuntimeError, AttributeError):  # the weights may not fit a new network
+                found = logits(self._restore(saved, seed, device), probe)
+                if torch.allclose(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True):
+                    return saved
+        raise ValueError(
+            "a new model() with the trained weights differs from the trained one: train must "
+            "change only its parameters and buffers, and it must not be random in eval mode"
+        )
+
+    def _restore(self, saved: Arrays, seed: int, device: torch.device) -> nn.Module:
+        network = _build(self.model, seed).to(device)
+        state = {
+            name.removeprefix("."): torch.from_numpy(array)
+            for name, array in saved.items()
+            if name != "trainable"
+        }
+        network.load_state_dict(state)
+        for name, weight in network.named_parameters():
+            weight.requires_grad_(name in saved["trainable"].tolist())
+        return network.eval()
+
+
+def _build(model: Callable[[], Any], seed: int) -> nn.Module:
     for set_seed in torch.manual_seed, np.random.seed, random.seed:
         set_seed(seed % 2**32)
-    check_module(network := model())
+    network = model()
+    check_module(network)
     return network
 
 
 def _build_twice(model: Callable[[], Any]) -> tuple[nn.Module, nn.Module]:
     """Two networks from one seed show which of their parts are random despite it."""
     with runtime.isolated():
-        first = build(model, seed=0)
-        second = build(model, seed=0)
-    if {*trainable(first).values()} & {*trainable(second).values()}:
+        first = _build(model, seed=0)
+        second = _build(model, seed=0)
+    if set(trainable(first).values()) & set(trainable(second).values()):
         raise ValueError(
             "model() gives the same trainable weights twice, so each checkpoint would go on "
             "from the last: build a new network, or return copy.deepcopy(network)"
@@ -101,13 +158,13 @@ def _build_twice(model: Callable[[], Any]) -> tuple[nn.Module, nn.Module]:
 
 
 def _repeatable_weights(first: nn.Module, second: nn.Module) -> tuple[str, ...]:
-    """Digests of the weights that are the same in both, since they may come from a file."""
+    """Digests of the weights that are the same in both. They count, as a file may give them."""
     pairs = zip(_weight_digests(first), _weight_digests(second), strict=False)
     return tuple(digest for digest, again in pairs if digest == again)
 
 
 def _weight_digests(network: nn.Module) -> list[str]:
-    tensors = *network.parameters(), *network.buffers()
+    tensors = [*network.parameters(), *network.buffers()]
     return [runtime.digest([tensor]) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
 
 
@@ -156,7 +213,7 @@ def _structure(network: nn.Module, findings: Findings) -> dict[str, str]:
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    """All that it holds, apart from what depends on the history of the process."""
+    """All that the layer holds, apart from what depends on the history of the process."""
     for name, value in vars(layer).items():
         if name == "_compiled_call_impl" or isinstance(value, RemovableHandle):
             continue
@@ -171,30 +228,23 @@ def _read(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:
         return data.full, data.training_points
     source = "data"
     if isinstance(data, str | os.PathLike):
-        source, data = os.fspath(data), read_arrays(Path(data).expanduser())
+        source = os.fspath(data)
+        data = read_arrays(Path(data).expanduser())
     match data:
         case [[x_train, y_train], [x_test, y_test]]:
             data = dict(zip(KEYS, (x_train, y_train, x_test, y_test), strict=True))
     if not isinstance(data, Mapping):
-        raise ValueError(f"data is a {type(data).__name__} of another form: it must be {_ALLOWED}")
-    check_keys(data, source)
-    (x, y), (x_test, y_test) = (_split(source, data, split) for split in ("train", "test"))
-    if x.shape[1:] != x_test.shape[1:]:
-        raise ValueError(f"{source}: x_train has shape {x.shape}, and x_test {x_test.shape}")
-    inputs = np.concatenate([x, x_test])
-    inputs = inputs.astype(np.float32, copy=False) if inputs.dtype.kind == "f" else inputs
+        raise ValueError(f"data must be {_ALLOWED}, and this {type(data).__name__} is not")
+    train, test = checked_splits(data, source).values()
+    if train.x.shape[1:] != test.x.shape[1:]:
+        raise ValueError(
+            f"{source}: x_train has shape {train.x.shape}, and x_test {test.x.shape}: their rows "
+            "must have the same shape"
+        )
+    inputs = np.concatenate([train.x, test.x])
+    if inputs.dtype.kind == "f":
+        inputs = inputs.astype(np.float32, copy=False)
     if not np.isfinite(inputs).all():
         raise ValueError(f"{source} has inputs that are NaN or infinite: fill or drop them")
-    return (inputs, np.concatenate([y, y_test])), len(y)
-
-
-def _split(source: str, data: Mapping[str, Any], split: str) -> tuple[np.ndarray, np.ndarray]:
-    given = {key: data[key] for key in (f"x_{split}", f"y_{split}")}
-    check_same_order(**given)
-    x, y = (as_array(*pair) for pair in given.items())
-    if x.dtype.kind not in "biuf" or x.ndim == 0 or len(x) == 0:
-        raise ValueError(f"{source}: x_{split} must be an array of numbers, with a row a point")
-    is_whole = y.dtype.kind in "biuf" and np.isfinite(y).all() and (y % 1 == 0).all()
-    if y.shape not in ((len(x),), (len(x), 1)) or not is_whole:
-        raise ValueError(f"{source}: y_{split} must be {len(x):,} class indices, one for each row")
-    return x, y.ravel().astype(np.int64)
+    labels = np.concatenate([train.y, test.y])
+    return (inputs, labels), len(train.y)

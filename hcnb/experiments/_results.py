@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from hcnb._files import JOB_ROWS, write_text
-from hcnb.experiments._parameters import OwnParameters, RunParameters, literals, own_values
+from hcnb.experiments._namespace import own_values
+from hcnb.experiments._parameters import Parameters, is_own, literals
 
 FILE_NAME = "results.csv"
 _FIRST_COLUMN = "notebook"
@@ -21,27 +22,27 @@ _LONGEST_CELL = 32_767  # in Excel
 _rows: dict[Path, dict[str, dict[str, Any]]] = {}  # for each file, what this process has put there
 
 
-def with_own_parameters(table: pd.DataFrame, params: RunParameters) -> pd.DataFrame:
+def with_own_parameters(table: pd.DataFrame, params: Parameters) -> pd.DataFrame:
     """A column for each of a user's parameters. One whose name is taken gets the prefix "own_"."""
     columns = {}
     for name, value in own_values(params).items():
         # hcnb does not know the epochs of a user's training, so that name is the user's.
-        is_free = name not in table or (name == "epochs" and isinstance(params, OwnParameters))
+        is_free = name not in table or (name == "epochs" and is_own(params.NOTEBOOK))
         columns[name if is_free else f"own_{name}"] = [value] * len(table)
     return table.assign(**columns)
 
 
-def add_rows(table: pd.DataFrame, params: RunParameters, **constants: Any) -> None:
-    """Write the table's networks, after those that this process has written before."""
+def add_rows(table: pd.DataFrame, params: Parameters, **constants: Any) -> None:
+    """Writes the table's networks to the file, after those that this process wrote before."""
     file = Path(os.environ.get(JOB_ROWS) or params.output_dir / FILE_NAME)
-    given = {
-        name: value for name, value in literals(params).items() if name not in _NOT_OF_A_NETWORK
-    }
-    shared = {_FIRST_COLUMN: params.NOTEBOOK, **constants, **given}
+    shared = {_FIRST_COLUMN: params.NOTEBOOK, **constants}
+    for name, value in literals(params).items():
+        if name not in _NOT_OF_A_NETWORK:
+            shared[name] = value
     rows = _rows.setdefault(file, {})
     for network in table.drop(columns=["matrix", "bounds"], errors="ignore").to_dict("records"):
         row = {name: _as_cell(value) for name, value in (shared | network).items()}
-        # A cell that is run again finds the same network, from another source.
+        # A cell that is run again gives the same row with another `source`, which replaces it.
         rows[repr(row | {"source": None})] = row
     write_table(file, list(rows.values()))
 
