@@ -46,7 +46,7 @@ def test_each_stage_is_cached_under_its_own_inputs(params, monkeypatch):
     forbid(monkeypatch, _mlp, "_step")
     forbid(monkeypatch, _pipeline, "diagonal_hessian")
     assert run(params, sigma=0.02).varying > first.varying
-    forbid(monkeypatch, Replica, "draw")
+    forbid(monkeypatch, Replica, "set_weights")
     assert run(params, delta=0.001).direct > first.direct
 
 

@@ -43,7 +43,7 @@ def write_notebook(folder):
     imports = (
         "from hcnb.experiments import plot_bounds, save_figure\nimport matplotlib.pyplot as plt\n"
     )
-    figure.source = imports + figure.source
+    figure.source = f"{imports}{figure.source}\ndraw_sweep(sweep)"
     notebook.cells = [*wanted[:2], gate, *wanted[2:], figure]
     nbformat.write(notebook, folder / "mnist.ipynb")
     (folder / "sweep.yaml").write_text(PARAMETERS)
