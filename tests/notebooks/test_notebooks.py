@@ -24,7 +24,7 @@ def test_a_notebook_touches_no_private_name(path):
 
 
 def test_the_readmes_table_is_part_of_the_generated_one_which_is_the_notebooks():
-    verdict = "(?:reproduces|in part|does not|proved|depends on the network)"
+    verdict = "(?:reproduces|in part|does not|proved|untested|depends on the network)"
 
     def rows(page):
         lines = re.findall(
@@ -75,7 +75,15 @@ def test_the_verdicts_follow_the_results_and_the_first_term_earns_no_credit():
         return [row[-1] for row in rules.claims.values()][:2]
 
     low, crossing, high = [0.9] * 4, [1.3, 1.2, 1.1, 0.9], [1.1] * 4
-    assert verdicts(low, low) == ["reproduces", "does not"]
-    assert verdicts(crossing, crossing) == ["does not", "reproduces"]
-    assert verdicts(high, high) == ["does not"] * 2
-    assert verdicts(low, crossing) == ["depends on the network"] * 2
+    assert verdicts(low, low) == ["reproduces", "untested"]
+    assert verdicts(crossing, crossing) == ["does not", "untested"]
+    assert verdicts(high, high) == ["does not", "untested"]
+    assert verdicts(low, crossing) == ["depends on the network", "untested"]
+
+
+def test_a_verdict_weighs_each_part_and_an_untested_part_earns_no_credit():
+    verdict_of = definitions("ablations", "claims").verdict_of
+    assert verdict_of(True, True) == "reproduces"
+    assert verdict_of(True, False) == "in part"
+    assert verdict_of(False, False) == "does not"
+    assert verdict_of(True, None) == "untested"
