@@ -7,10 +7,12 @@ notebooks:
     sigma: 1e-4
     draws: 7000
     epochs: 120
+    seed: [0, 1, 2]
   cifar100:
     profile: cpu
     checkpoints: [500, 2500, 4000, 10000]
     sigma: 1e-4
     draws: 7000
     control: true
+    seed: [0, 1, 2]
   ablations:

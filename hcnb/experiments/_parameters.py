@@ -26,7 +26,7 @@ from hcnb.experiments._spelling import (
 from hcnb.experiments._studies.table import ABLATIONS
 
 _USUAL_CHECKPOINTS = {"mnist-5k": (500,), **PAPER_CHECKPOINTS}
-_TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
+TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
 _OF_A_PROFILE = ("epochs", "pseudo_weight", "information_weight", "consistency_weight")
 _OPTIONAL = {"sweep_only": False}  # a copy of a shipped notebook may be older than these
 _MAX_EPOCHS = 100_000
@@ -211,7 +211,7 @@ def read(notebook: str, given: Mapping[str, Any]) -> Parameters:
             if values[name] is None:
                 values[name] = getattr(PROFILES[values["profile"]], name)
     if "dataset" in values:
-        check_checkpoint(max(values["checkpoints"], default=0), _TRAINING_POINTS[values["dataset"]])
+        check_checkpoint(max(values["checkpoints"], default=0), TRAINING_POINTS[values["dataset"]])
     if "study" in values:
         _check_noise(values["study"], values["sigma"])
     elif "dataset" in values and not values["checkpoints"]:
@@ -245,7 +245,7 @@ def _subclass(notebook: str) -> type[Parameters]:
     constants = {"__module__": __name__, "NOTEBOOK": notebook}
     if is_own(notebook):
         # Its records must not be named like those of our data sets.
-        constants["dataset"] = f"{notebook}-own" if notebook in _TRAINING_POINTS else notebook
+        constants["dataset"] = f"{notebook}-own" if notebook in TRAINING_POINTS else notebook
     return make_dataclass(
         "Parameters", list(readers(notebook)), bases=(Parameters,), namespace=constants, frozen=True
     )

@@ -68,6 +68,7 @@ def train_mlp(
     params : from `parameters`
         Gives the device and the folder of the cache.
     epochs, seed, batch_size : int
+        With 0 epochs, the network keeps its initial weights.
 
     Returns
     -------
@@ -80,7 +81,7 @@ def train_mlp(
     >>> len(trained.labelled)
     50
     """
-    epochs = whole_number("epochs", epochs)
+    epochs = whole_number("epochs", epochs, minimum=0)
     seed = whole_number("seed", seed, minimum=0)
     batch_size = whole_number("batch_size", batch_size)
     device = pick_device(params.device)

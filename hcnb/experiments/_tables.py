@@ -90,7 +90,9 @@ def sweep(
     return table
 
 
-def paper_scale(dataset: str, params: Parameters, control: bool = False) -> pd.DataFrame:
+def paper_scale(
+    dataset: str, params: Parameters, control: bool = False, *, all_seeds: bool = False
+) -> pd.DataFrame:
     """The paper's four checkpoints from their records, with the bounds computed afresh.
 
     Parameters
@@ -101,6 +103,8 @@ def paper_scale(dataset: str, params: Parameters, control: bool = False) -> pd.D
         Only its `delta` and `output_dir` count.
     control : bool
         As for `sweep`, whose columns it shares.
+    all_seeds : bool
+        Give the rows of every recorded seed, and not only those of seed 0.
 
     Examples
     --------
@@ -110,6 +114,8 @@ def paper_scale(dataset: str, params: Parameters, control: bool = False) -> pd.D
     # A notebook's own training has no control.
     choices = [name for name, entry in PAPER_SCALE.items() if not (control and entry.digest)]
     asked = PAPER_SCALE[one_of("dataset", dataset, choices)]
+    if not all_seeds:
+        asked = asked.first_seed()
     found = find(asked.control() if control else asked, params)
     table = add_bounds(pd.DataFrame(matrix.rows(found, params)), params.delta)
     if not control:

@@ -1,15 +1,12 @@
 """Active learning: three strategies each buy labels in rounds, and each round is audited."""
 
 import math
-from bisect import bisect_left
 from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from hcnb._bounds.coreset import frank_wolfe
-from hcnb._bounds.matrix import AnyLossMatrix
 from hcnb._files import Snapshot
 from hcnb._labels.plan import plan_audit
 from hcnb._labels.strata import Stratum, max_errors
@@ -20,6 +17,7 @@ from hcnb._posterior.posterior import fit_posterior
 from hcnb._progress import progress
 from hcnb.experiments import _mlp, _pipeline
 from hcnb.experiments._parameters import Parameters
+from hcnb.experiments._studies.coreset_rule import pick_by_coreset
 from hcnb.experiments._studies.rows import Found, Row, round_up, settings_columns
 from hcnb.experiments._studies.workspace import Workspace
 
@@ -28,7 +26,6 @@ _ROUNDS = 6
 _GROWTH = 10  # the last round has this many times the labels of the first
 _CANDIDATES = 5000  # random unlabelled points, among which a strategy chooses
 _AUDIT_BUDGET = 1000
-_MAX_STEPS_PER_POINT = 20  # of Frank-Wolfe
 _NO_SELECTION = {"picked": math.nan, "pseudo_risk": math.nan, "disputed": math.nan}
 _max_errors = cache(max_errors)
 
@@ -78,7 +75,7 @@ def _round(work: Workspace, strategy: str, labelled: list[int], batch: int) -> d
         posterior = fit_posterior(model, train, settings.sigma)
         # Draws that disagree put most points in the band, so a screen would not pay.
         losses = loss_matrix(posterior, pseudo_labelled, settings.draws, settings.seed, "plain")
-        picked = _first_picked(losses, batch)
+        picked = pick_by_coreset(losses, batch)
         disagreement = np.asarray(losses).mean(axis=1)
         outcome["selection"] = {
             "picked": len(picked),
@@ -101,15 +98,6 @@ def _audit(predicted: Predictions, labelled: list[int], seed: int, strategy: str
     plan = plan_audit(expit(predicted.confidence.astype(float)), budget, labelled, audit_seed)
     errors = predicted.margins[plan.indices] <= 0
     return [stratum._asdict() for stratum in plan._strata(errors)]
-
-
-def _first_picked(pseudo_losses: AnyLossMatrix | np.ndarray, count: int) -> np.ndarray:
-    """The first `count` points that Frank-Wolfe picks; fewer if it fits or stalls before that."""
-    steps = range(1, _MAX_STEPS_PER_POINT * count + 1)
-    # A step adds at most one point and drops none, so the size is sorted by m.
-    place = bisect_left(steps, count, key=lambda m: frank_wolfe(pseudo_losses, m).size)
-    enough = steps[min(place, len(steps) - 1)]
-    return np.flatnonzero(frank_wolfe(pseudo_losses, enough).weights)
 
 
 def rows(found: list[Found], params: Parameters) -> list[Row]:

@@ -1,13 +1,13 @@
 """Label budgets: `label_pool` on the paper's network, with each rule at each budget."""
 
 import copy
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from hcnb._bounds.coreset import frank_wolfe
 from hcnb._files import array_digest
 from hcnb._labels.pool import label_pool
 from hcnb._labels.rounds import fixed_audit, margins_of
@@ -16,7 +16,10 @@ from hcnb._posterior.losses import loss_matrix
 from hcnb._posterior.noise import Stream, generator
 from hcnb._posterior.posterior import fit_posterior
 from hcnb.experiments import _mlp
+from hcnb.experiments._muscle import weak_view
 from hcnb.experiments._parameters import Parameters
+from hcnb.experiments._settings import Settings
+from hcnb.experiments._studies.coreset_rule import pick_by_coreset
 from hcnb.experiments._studies.rows import Found, Row, round_up, settings_columns
 from hcnb.experiments._studies.workspace import Workspace
 
@@ -27,11 +30,23 @@ _TARGET = 0.01  # the margin rule also runs with no budget, until it certifies t
 _SPLITS = ((1 / 60, 0.4), (1 / 10, 1 / 3), (1 / 3, 0.3), (1, 0.5))
 _SMALLEST_BUDGET = 5
 _REPLAYS = 12  # audits of each final network
-_BATCH = 100
 _PREDICTION_BATCH = 1024
-_LEARNING_RATE = 1e-3
 _MIN_CANDIDATES = 2000
 _CANDIDATES_PER_LABEL = 4
+_IMAGE = (28, 28, 1)
+
+
+class Training(NamedTuple):
+    """How each round trains. tests/benchmarks/shifts.py chose it, on odd against even digits."""
+
+    shift: int = 2  # the most pixels by which an image moves
+    batch: int = 100
+    learning_rate: float = 1e-3  # of Adam; it falls to 0 within each round
+    least_steps: int = 20  # of an epoch, however few the labels
+    last_round: int = 10  # the last round has this many times the steps of another
+
+
+TRAINING = Training()
 
 
 def measure(work: Workspace) -> dict[str, Any]:
@@ -40,13 +55,18 @@ def measure(work: Workspace) -> dict[str, Any]:
 
 
 def _try_rule(work: Workspace, rule: str) -> list[Row]:
-    truth = work.data.full[1]
-    seed = work.settings.seed
-    learner = _Learner(work)
+    inputs, truth = work.data.full
+    learner = Learner(inputs, work.settings, work.device)
+    return run_goals(learner, truth, rule, goals_of(work.settings.labels, rule))
+
+
+def run_goals(learner: "Learner", truth: np.ndarray, rule: str, goals: list[Row]) -> list[Row]:
+    """One call of `label_pool` for each goal."""
+    seed = learner.settings.seed
     chooser = learner.by_coreset if rule == "coreset" else rule
     outcomes = []
-    for goal in _goals(work.settings.labels, rule):
-        learner.restart()
+    for goal in goals:
+        learner.restart(goal["budget"] - goal["audit_labels"] if "budget" in goal else None)
         result = label_pool(
             learner.fit, truth.take, len(truth), delta=_DELTA, seed=seed, rule=chooser, **goal
         )
@@ -65,7 +85,7 @@ def _try_rule(work: Workspace, rule: str) -> list[Row]:
     return outcomes
 
 
-def _goals(largest_budget: int, rule: str) -> list[dict[str, Any]]:
+def goals_of(largest_budget: int, rule: str) -> list[dict[str, Any]]:
     """The arguments of `label_pool` that say when to stop, for each call."""
     goals: list[dict[str, Any]] = []
     for share, audit_share in _SPLITS:
@@ -77,7 +97,7 @@ def _goals(largest_budget: int, rule: str) -> list[dict[str, Any]]:
     return goals
 
 
-def _mean_bound(learner: "_Learner", wrong: np.ndarray, audit_labels: int, seed: int) -> float:
+def _mean_bound(learner: "Learner", wrong: np.ndarray, audit_labels: int, seed: int) -> float:
     """The luck of a single audit would hide the differences between the rules."""
     margins = margins_of(learner.scores)
     known_errors = wrong[learner.indices].sum()
@@ -88,51 +108,65 @@ def _mean_bound(learner: "_Learner", wrong: np.ndarray, audit_labels: int, seed:
     return float(np.mean(bounds))
 
 
-class _Learner:
+class Learner:
     """Each round goes on from the last one's weights.
 
     The budgets share their first rounds, so each round is kept, under a digest of its history.
     """
 
-    def __init__(self, work: Workspace) -> None:
-        self._inputs = work.data.full[0]
-        self._settings = work.settings
-        self._device = work.device
+    def __init__(
+        self,
+        inputs: np.ndarray,
+        settings: Settings,
+        device: torch.device,
+        training: Training = TRAINING,
+    ) -> None:
+        self.settings = settings
+        self._inputs = inputs
+        self._device = device
+        self._training = training
         self._rounds: dict[str, tuple[nn.Module, np.ndarray]] = {}
         self._picks: dict[tuple[str, int], np.ndarray] = {}
 
-    def restart(self) -> None:
+    def restart(self, final_labels: int | None) -> None:
+        """The round with `final_labels` is the last. With a target, no round knows that it is."""
+        self._final_labels = final_labels
         self._history = ""
-        self._model = _mlp.initialise(_mlp.build_mlp(), self._settings.seed).to(self._device)
+        self._model = _mlp.initialise(_mlp.build_mlp(), self.settings.seed).to(self._device)
 
     def fit(self, indices: np.ndarray, labels: np.ndarray) -> np.ndarray:
         self.indices = indices
         self._train = self._inputs[indices], labels
-        self._history = array_digest(np.array(self._history), indices)
+        steps_per_epoch = math.ceil(len(labels) / self._training.batch)
+        steps = self.settings.epochs * max(steps_per_epoch, self._training.least_steps)
+        if len(labels) == self._final_labels:
+            steps *= self._training.last_round
+        self._history = array_digest(np.array(self._history), indices, np.array(steps))
         if self._history not in self._rounds:
             with isolated():
-                model = self._trained(copy.deepcopy(self._model))
+                # Any classifier can be audited, so bfloat16 will do where the processor has it.
+                torch.set_float32_matmul_precision("medium")
+                model = self._trained(copy.deepcopy(self._model), steps)
                 self._rounds[self._history] = model, self._scores_of(model)
         self._model, self.scores = self._rounds[self._history]
         return self.scores
 
-    def _trained(self, model: nn.Module) -> nn.Module:
-        """Adam, until a pass over the labels makes no mistake."""
+    def _trained(self, model: nn.Module, steps: int) -> nn.Module:
+        """Adam on random batches of shifted images."""
+        training = self._training
         like = next(model.parameters())
         inputs, labels = (torch.from_numpy(part).to(like) for part in self._train)
-        optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
-        rng = generator(self._settings.seed, Stream.BATCHES, len(labels))
-        for _ in range(self._settings.epochs):
-            mistakes = 0
-            for batch in torch.from_numpy(rng.permutation(len(labels))).split(_BATCH):
-                logits = model(inputs[batch])[:, 0]
-                optimiser.zero_grad()
-                nn.functional.binary_cross_entropy_with_logits(logits, labels[batch]).backward()
-                optimiser.step()
-                mistakes += int(((logits > 0) != labels[batch]).sum())
-            if not mistakes:
-                break
-        optimiser.zero_grad()
+        images = inputs.view(-1, *_IMAGE)
+        optimiser = torch.optim.Adam(model.parameters(), fused=True)
+        rng = generator(self.settings.seed, Stream.BATCHES, len(labels))
+        for step in range(steps):
+            batch = torch.from_numpy(rng.integers(len(labels), size=training.batch))
+            shifted = weak_view(images[batch], training.shift, flip=False, rng=rng)
+            logits = model(shifted.flatten(1))[:, 0]
+            nn.functional.binary_cross_entropy_with_logits(logits, labels[batch]).backward()
+            optimiser.param_groups[0]["lr"] = training.learning_rate * (1 - step / steps)
+            optimiser.step()
+            optimiser.zero_grad()
         return model
 
     @torch.no_grad()
@@ -146,24 +180,19 @@ class _Learner:
     def by_coreset(
         self, scores: np.ndarray, unlabelled: np.ndarray, count: int, _rng: np.random.Generator
     ) -> np.ndarray:
-        """The points that Frank-Wolfe picks on the pseudo-losses, run again until there are enough.
+        """The coreset of the pseudo-losses, among the points near the boundary.
 
-        Only points near the boundary are run, since the draws agree on the others.
+        The draws agree on the other points, so they are not run.
         """
         key = self._history, count
         if key not in self._picks:
-            settings = self._settings
+            settings = self.settings
             size = max(_MIN_CANDIDATES, _CANDIDATES_PER_LABEL * count)
             near = unlabelled[np.argsort(margins_of(scores[unlabelled]), kind="stable")[:size]]
             posterior = fit_posterior(self._model, self._train, settings.sigma)
             pseudo_labelled = self._inputs[near], scores[near].argmax(axis=1)
-            matrix = loss_matrix(posterior, pseudo_labelled, settings.draws, settings.seed, "plain")
-            losses = np.asarray(matrix)
-            picked = np.zeros(len(near), bool)
-            while picked.sum() < count and losses.any():
-                picked |= frank_wolfe(losses, count - int(picked.sum())).weights > 0
-                losses[picked] = 0
-            self._picks[key] = near[picked]
+            losses = loss_matrix(posterior, pseudo_labelled, settings.draws, settings.seed, "plain")
+            self._picks[key] = near[pick_by_coreset(losses, count)]
         return self._picks[key]
 
 

@@ -20,8 +20,8 @@ def committed_digest(study: Study) -> str:
 
 
 def paper_settings(name: str) -> list[Settings]:
-    """The settings of a network's committed records, at the paper's four checkpoints."""
-    study = PAPER_SCALE[name]
+    """The settings of a network's committed records of seed 0, at the four checkpoints."""
+    study = PAPER_SCALE[name].first_seed()
     return list(study.runs(committed_digest(study)))
 
 

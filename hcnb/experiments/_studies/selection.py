@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hcnb.experiments._parameters import Parameters, check_plain_name, is_own
+from hcnb.experiments._parameters import TRAINING_POINTS, Parameters, check_plain_name, is_own
 from hcnb.experiments._studies.table import ABLATIONS, UNKNOWN_EPOCHS, NotebookFunction, Study
 
 _EMBEDDED_SHARE = 10  # on the embedded digits, a study gets one label in this many
@@ -88,7 +88,8 @@ def _resized(study: Study, params: Parameters) -> Study:
     """A parameter never replaces the setting that a study varies, or adds noise to one without."""
     checkpoints = study.checkpoints
     if params.dataset == "mnist-5k":
-        checkpoints = tuple(labels // _EMBEDDED_SHARE for labels in checkpoints)
+        most = TRAINING_POINTS[params.dataset]
+        checkpoints = tuple(min(labels // _EMBEDDED_SHARE, most) for labels in checkpoints)
     study = replace(
         study,
         dataset=params.dataset,

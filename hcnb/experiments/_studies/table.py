@@ -44,6 +44,7 @@ class Study:
     # The file in this folder that measures one run, and turns the results into rows.
     method: str = "matrix"
     function: NotebookFunction | None = None  # what the method "notebook" calls
+    kind: str = ""  # ends its records' names. Give a new one when its method changes
     matrix_draws: int | None = None  # if set, each measured run also gets a loss matrix
     needs_noise_because: str = ""  # if set, the parameter sigma must be above 0
 
@@ -79,13 +80,14 @@ class Study:
                 yield RecordKey(replace(run, draws=self.matrix_draws))
             if self.method == "matrix":
                 yield RecordKey(run)
-            elif self.method == "notebook":
-                yield RecordKey(run, self.name)
             else:
-                yield RecordKey(run, self.method)
+                yield RecordKey(run, self.kind or self.name)
 
     def without_noise(self) -> Self:
         return replace(self, sigmas=(0.0,), draws=1)
+
+    def first_seed(self) -> Self:
+        return replace(self, seeds=self.seeds[:1])
 
     def control(self) -> Self:
         """The same networks, trained on their labels alone. Only their errors are compared."""
@@ -141,6 +143,7 @@ STUDIES = _by_name(
         checkpoints=PAPER_CHECKPOINTS["mnist"],
         draws=1000,
         method="baseline",
+        kind="baseline",
         matrix_draws=7000,
         needs_noise_because="the KL divergence is infinite at sigma = 0",
     ),
@@ -152,15 +155,17 @@ STUDIES = _by_name(
         sigmas=(1e-2,),
         draws=200,
         method="active",
+        kind="active-2",
     ),
     Study(
         "budgets",
         checkpoints=(30000,),
         seeds=_THREE_SEEDS,
-        epochs=(30,),
+        epochs=(5,),
         sigmas=(1e-2,),
         draws=50,
         method="budgets",
+        kind="budgets-shifted",
     ),
     Study(
         "unseen",
@@ -168,6 +173,14 @@ STUDIES = _by_name(
         epochs=(20,),
         method="notebook",
     ).without_noise(),
+    Study(
+        "pac-bayes",
+        checkpoints=(*PAPER_CHECKPOINTS["mnist"], 55000),
+        epochs=(10,),
+        method="notebook",
+    ).without_noise(),
+    Study("norms", checkpoints=PAPER_CHECKPOINTS["mnist"], method="notebook").without_noise(),
+    Study("causes", checkpoints=(500, 30000), method="notebook").without_noise(),
     Study(
         "pretrained-labels",
         checkpoints=PAPER_CHECKPOINTS["cifar100"],
@@ -181,10 +194,11 @@ STUDIES = _by_name(
 
 # What `experiments.paper_scale` takes: each network at the paper's four checkpoints.
 PAPER_SCALE = _by_name(
-    Study("mnist", checkpoints=PAPER_CHECKPOINTS["mnist"]),
+    Study("mnist", checkpoints=PAPER_CHECKPOINTS["mnist"], seeds=_THREE_SEEDS),
     Study(
         "cifar100",
         checkpoints=PAPER_CHECKPOINTS["cifar100"],
+        seeds=_THREE_SEEDS,
         epochs=(PROFILES["cpu"].epochs,),
         recipe=PROFILES["cpu"],
         dataset="cifar100",

@@ -9,12 +9,15 @@ import numpy as np
 
 from hcnb import _bounds, _labels, _posterior
 from hcnb._files import Arrays
-from hcnb.experiments import _mlp, _pipeline
+from hcnb.experiments import _mlp, _muscle, _pipeline
 from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
 from hcnb.experiments._parameters import Parameters
 from hcnb.experiments._settings import Settings
+from hcnb.experiments._studies import coreset_rule
 from hcnb.experiments._studies.table import Study
+
+_SHARED_CODE = _pipeline, _mlp, _muscle, coreset_rule, _bounds, _labels, _posterior
 
 
 class Workspace:
@@ -42,7 +45,7 @@ class Workspace:
             self.has_computed = True
             return {"json": np.array(json.dumps(step(self, *inputs)))}
 
-        code = inspect.getmodule(step), _pipeline, _mlp, _bounds, _labels, _posterior
+        code = inspect.getmodule(step), *_SHARED_CODE
         data_digest = self._data._full_digest if self._data else None
         run = self.study.name, self.settings, data_digest, self.device.type
         snapshot = stage(self.params, "study", code, run, step.__name__, inputs)
