@@ -19,6 +19,7 @@ from hcnb.experiments._studies import selection
 
 DataOnDisk = tuple[str, Path | None]  # a data set's name, and its folder
 _AFTER_TRAINING = ("sigma", "draws", "delta", "output_dir")
+_FEW_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -104,13 +105,27 @@ def state_folder(output_dir: Path) -> Path:
 
 def make_jobs(plan: Plan) -> list[Job]:
     """First the parts that wait for nothing, then the other parts, and then the whole notebooks."""
-    every_job = (job for notebook, params in plan.items() for job in _jobs_of(notebook, params))
+    every_job = (
+        job
+        for notebook, params in plan.items()
+        for job in _jobs_of(notebook, params)
+        if job.whole or len(plan) == 1 or not _is_quick(notebook, params)
+    )
     jobs = list(islice(every_job, MAX_JOBS + 1))
     if len(jobs) > MAX_JOBS:
         raise ValueError(
             f"too many checkpoints, seeds and combinations: the limit is {MAX_JOBS:,} jobs a run"
         )
     return sorted(_sharing_networks(jobs), key=lambda job: (job.whole, job.after is not None))
+
+
+def _is_quick(notebook: str | UserNotebook | Combination, params: Parameters) -> bool:
+    """A part on the embedded digits takes about as long to start as to compute.
+
+    So while other notebooks keep the workers busy, a few such parts are left to their notebook.
+    """
+    is_embedded = notebook == "mnist" and params.dataset == "mnist-5k"
+    return is_embedded and len(params.checkpoints) * len(params.seed) <= _FEW_PARTS
 
 
 def _sharing_networks(jobs: list[Job]) -> Iterator[Job]:

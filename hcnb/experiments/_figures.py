@@ -177,7 +177,7 @@ def plot_coreset(data: Images, weights: np.ndarray, title: str) -> Figure:
     return figure
 
 
-def save_figure(figure: Figure, name: str, params: Parameters) -> None:
+def save_figure(figure: Figure, name: str, params: Parameters, *, fixed: bool = False) -> None:
     """Write figures/NAME.png and .pdf in the output folder, and list them in its index.md.
 
     Parameters
@@ -186,6 +186,8 @@ def save_figure(figure: Figure, name: str, params: Parameters) -> None:
     name : str
     params : from `parameters`
         The PNG's metadata names them and their notebook.
+    fixed : bool
+        The figure depends on no parameter but `delta`, so the metadata names only that one.
 
     Examples
     --------
@@ -198,7 +200,8 @@ def save_figure(figure: Figure, name: str, params: Parameters) -> None:
         for parameter, value in literals(params).items()
         if parameter not in _NOT_STAMPED and value not in (None, [])
     }
-    stamp = json.dumps({"notebook": params.NOTEBOOK, "parameters": given | own_values(params)})
+    named = {"delta": params.delta} if fixed else given | own_values(params)
+    stamp = json.dumps({"notebook": params.NOTEBOOK, "parameters": named})
     # With no date or version, an unchanged figure keeps its bytes.
     formats = {"png": {"Software": None, _STAMP: stamp}, "pdf": {"CreationDate": None}}
     for suffix, metadata in formats.items():

@@ -1,8 +1,10 @@
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,8 +14,10 @@ from hcnb._run import plan
 from hcnb._run.jobs import make_jobs
 from hcnb.experiments import _data, _mlp, _pipeline
 from hcnb.experiments._settings import Settings, Variant
-from hcnb.experiments._studies import active, baseline, selection
+from hcnb.experiments._studies import active, baseline, budgets, selection
+from hcnb.experiments._studies.coreset_rule import pick_by_coreset
 from hcnb.experiments._studies.table import STUDIES
+from tests.notebooks.cells import definitions
 from tests.posterior.models import points, relu_network
 
 
@@ -108,15 +112,26 @@ def test_the_variances_are_those_of_the_posterior():
 
 
 @given(st.integers(0, 10**6), st.integers(1, 6))
-def test_a_coreset_batch_is_the_first_points_that_frank_wolfe_picks(seed, count):
+def test_the_coreset_rule_fills_its_batch_from_the_rows_that_have_a_loss(seed, count):
     rng = np.random.default_rng(seed)
     losses = rng.random((15, 12)) < rng.random((15, 1)) ** 3
-    for m in range(1, 20 * count + 1):
-        expected = np.flatnonzero((fit := hcnb.frank_wolfe(losses, m)).weights)
-        if len(expected) == count or fit.residual < 1e-13:
-            break
-    assert active._first_picked(losses, count).tolist() == expected.tolist()
-    assert active._first_picked(0 * losses, count).size == 0
+    picked = pick_by_coreset(losses, count)
+    assert len(picked) == min(count, losses.any(axis=1).sum()) and losses[picked].any(axis=1).all()
+    assert set(np.flatnonzero(hcnb.frank_wolfe(losses, count).weights)) <= set(picked)
+
+
+def test_the_notebook_shows_the_rule_that_the_budgets_study_runs(monkeypatch):
+    monkeypatch.setattr(_mlp, "build_mlp", partial(_mlp.build_mlp, 1, 20))
+    x, y = experiments.load_data("mnist-5k").full
+    settings = replace(next(STUDIES["budgets"].runs("digest")), epochs=2)
+    learner = budgets.Learner(x, settings, torch.device("cpu"))
+    learner.restart(None)
+    labelled = np.arange(0, 5000, 50)
+    arguments = learner.fit(labelled, y[labelled]), np.delete(np.arange(5000), labelled), 30, None
+    state = SimpleNamespace(network=learner._model, train=learner._train)
+    shown = definitions("mnist", "coreset-rule", np=np, hcnb=hcnb, x=x, learner=state)
+    picked = learner.by_coreset(*arguments)
+    assert len(picked) == 30 and shown.by_coreset(*arguments).tolist() == picked.tolist()
 
 
 def test_active_learning_buys_new_training_labels_at_equal_counts(small, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 
 from hcnb import _files, experiments
 from hcnb._run import cli, plan
+from hcnb._run.jobs import make_jobs
 from hcnb._run.notebooks import read_notebook
 from hcnb.experiments._fingerprint import fingerprint
 from hcnb.experiments._parameters import SHIPPED
@@ -221,3 +222,18 @@ def test_a_reader_can_correct_a_typo_and_rerun():
         experiments.parameters("mnist", namespace)
     namespace["In"] += ["# Parameters\nsigma: float = 0.1", "my_own = 1"]
     assert experiments.parameters("mnist", namespace | {"sigma": 0.1}).sigma == 0.1
+
+
+@pytest.mark.parametrize(
+    "text, parts",
+    [
+        ("notebooks: {theory: , mnist: {checkpoints: [10, 20]}}", 0),
+        ("notebooks: {mnist: {checkpoints: [10, 20]}}", 2),
+        ("notebooks: {theory: , mnist: {checkpoints: [10, 20], seed: [0, 1, 2]}}", 6),
+        ("notebooks: {theory: , mnist: {checkpoints: [10, 20], dataset: mnist}}", 2),
+    ],
+)
+def test_only_a_small_embedded_sweep_beside_other_notebooks_has_no_parts(text, parts, tmp_path):
+    (file := tmp_path / "sweep.yaml").write_text(text)
+    jobs = make_jobs(plan.read_plan(str(file), {"output_dir": tmp_path}))
+    assert sum(not job.whole for job in jobs) == parts

@@ -179,6 +179,7 @@ STUDIES = _by_name(
         epochs=(10,),
         method="notebook",
     ).without_noise(),
+    Study("family", checkpoints=(10000,), epochs=(10,), method="notebook").without_noise(),
     Study("norms", checkpoints=PAPER_CHECKPOINTS["mnist"], method="notebook").without_noise(),
     Study("causes", checkpoints=(500, 30000), method="notebook").without_noise(),
     Study(
