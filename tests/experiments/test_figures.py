@@ -46,6 +46,12 @@ def test_the_index_names_the_last_maker_of_each_figure_and_no_path(tmp_path):
     assert "holiday" not in text and tmp_path.name not in text
 
 
+def test_the_index_gives_a_fixed_figure_none_of_the_sweeps_parameters(tmp_path):
+    params = plan.read_plan("default", {"output_dir": tmp_path})["mnist"]
+    experiments.save_figure(Figure(), "lesson", params, fixed=True)
+    assert 'Parameters: `{"delta": 0.05}`' in (tmp_path / "index.md").read_text()
+
+
 def test_a_figures_name_stays_text_in_a_working_link(tmp_path):
     save(name := "a (copy) <b> [x]_#%20", "theory", tmp_path)
     page = mistune.html((tmp_path / "index.md").read_text())

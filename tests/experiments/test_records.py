@@ -20,6 +20,7 @@ from hcnb.experiments._settings import RecordKey, Settings, Variant
 from hcnb.experiments._studies import active
 from hcnb.experiments._studies.lookup import paper_settings
 from hcnb.experiments._studies.rows import Found
+from hcnb.experiments._studies.table import PAPER_SCALE
 
 # Each was written by the release that began its version, and is never regenerated.
 VERSION_1 = Path(__file__).parent / "record-v1.npz"
@@ -149,9 +150,9 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_the_committed_results_follow_from_the_committed_records(tmp_path):
     params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
     for dataset in ("mnist", "cifar100"):
-        experiments.paper_scale(dataset, params)
+        experiments.paper_scale(dataset, params, all_seeds=True)
     files = list((tmp_path / "results").iterdir())
-    assert len(files) == 8
+    assert len(files) == 4 * sum(len(PAPER_SCALE[name].seeds) for name in ("mnist", "cifar100"))
     for file in files:
         committed = _files.SHIPPED / "outputs" / "results" / file.name
         ours, theirs = (json.loads(path.read_text()) for path in (file, committed))

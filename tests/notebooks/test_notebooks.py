@@ -1,11 +1,14 @@
 import re
 import subprocess
 import sys
+from typing import NamedTuple
 
 import nbformat
+import numpy as np
 import pandas as pd
 import papermill
 import pytest
+from scipy import stats
 
 from hcnb import _files
 from hcnb._run import plan
@@ -23,20 +26,14 @@ def test_a_notebook_touches_no_private_name(path):
     assert re.findall(r"(?:\w\.|[)\]]\.|import .*\b)_\w+", code) == []
 
 
-def test_the_readmes_table_is_part_of_the_generated_one_which_is_the_notebooks():
+def test_the_saved_verdicts_are_those_that_the_notebook_shows():
     verdict = "(?:reproduces|in part|does not|proved|untested|depends on the network)"
-
-    def rows(page):
-        lines = re.findall(
-            rf"^\|(.*\| {verdict}) \|$", (_files.SHIPPED / page).read_text("utf-8"), re.M
-        )
-        return [[cell.strip() for cell in line.split("|")] for line in lines]
-
-    short, whole = rows("README.md"), rows("outputs/claims.md")
-    assert 5 <= len(short) <= 6 and all(row in [[*r[:2], r[-1]] for r in whole] for row in short)
-    assert all(len(fails_if) > 10 for *_, fails_if, _ in whole)
-    shown = read_notebook("ablations").cells[-1].outputs[-1].data["text/html"]
-    assert re.findall(f"<td>({verdict})</td>", shown) == [row[-1] for row in whole]
+    page = (_files.SHIPPED / "outputs" / "claims.md").read_text("utf-8")
+    saved = re.findall(rf"^\|.* \| ([^|]*) \| ({verdict}) \|$", page, re.M)
+    assert len(saved) > 40 and all(len(fails_if) > 10 for fails_if, _ in saved)
+    code = [cell for cell in read_notebook("ablations").cells if cell.cell_type == "code"]
+    shown = code[-1].outputs[-1].data["text/html"]
+    assert re.findall(f"<td>({verdict})</td>", shown) == [found for _, found in saved]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -66,23 +63,51 @@ def test_nbval_fails_when_a_bound_moves(tmp_path):
     assert "1 failed, 4 passed" in done.stdout and "moved.ipynb::Cell 4" in done.stdout
 
 
-def test_the_verdicts_follow_the_results_and_the_first_term_earns_no_credit():
-    def verdicts(*networks):
-        rules = definitions("ablations", "claims")
-        shared = {"labels": [500, 2500, 4000, 10000], "coreset": 150, "first term": 0.5}
-        tables = (pd.DataFrame(shared | {"bound I": b, "bound II": b}) for b in networks)
-        rules.side_by_side(*map(rules.on_cifar, tables))
-        return [row[-1] for row in rules.claims.values()][:2]
+def claim_rules():
+    return definitions(
+        "ablations", "claims", np=np, stats=stats, NamedTuple=NamedTuple, Markdown=str, display=str
+    )
 
-    low, crossing, high = [0.9] * 4, [1.3, 1.2, 1.1, 0.9], [1.1] * 4
-    assert verdicts(low, low) == ["reproduces", "untested"]
-    assert verdicts(crossing, crossing) == ["does not", "untested"]
-    assert verdicts(high, high) == ["does not", "untested"]
-    assert verdicts(low, crossing) == ["depends on the network", "untested"]
+
+def test_a_verdict_on_figure_1_counts_its_seeds_and_gives_the_first_term_no_credit():
+    def row(small, pretrained):
+        def table(seeds):
+            columns = {"labels": [500, 10000], "first term": 0.5}
+            parts = (pd.DataFrame(columns | {"seed": n, "bound I": b}) for n, b in enumerate(seeds))
+            return pd.concat(parts)
+
+        rules = claim_rules()
+        networks = {"cifar100": table(small), "pretrained": table(pretrained)}
+        rules.claim_on_cifar.__globals__["figure_1"] = networks
+        rules.claim_on_cifar(rules.always_below_1)
+        ((measured, *_, verdict),) = rules.claims.values()
+        return re.findall(r"\d of \d", measured), verdict
+
+    low, high = [0.9, 0.8], [1.1, 0.8]
+    assert row([low] * 3, [low]) == (["3 of 3", "1 of 1"], "reproduces")
+    assert row([high] * 3, [high]) == (["0 of 3", "0 of 1"], "does not")
+    assert row([low, low, high], [low, high]) == (["2 of 3", "1 of 2"], "in part")
+    assert row([high] * 3, [low]) == (["0 of 3", "1 of 1"], "depends on the network")
+
+
+@pytest.mark.parametrize(
+    "bound, control, verdict",
+    [
+        (0.6, 0.4, "reproduces"),
+        (0.4, 0.4, "does not"),
+        (0.6, 0.6, "untested"),
+        (1, 0.4, "untested"),
+    ],
+)
+def test_trials_count_only_if_they_could_have_failed(bound, control, verdict):
+    rules = claim_rules()
+    rules.claim_by_trials.__globals__["delta"] = 0.05
+    rules.claim_by_trials("", 0.5, np.full((50, 2), bound), "", np.full((50, 2), control))
+    assert rules.claims[""][-1] == verdict
 
 
 def test_a_verdict_weighs_each_part_and_an_untested_part_earns_no_credit():
-    verdict_of = definitions("ablations", "claims").verdict_of
+    verdict_of = claim_rules().verdict_of
     assert verdict_of(True, True) == "reproduces"
     assert verdict_of(True, False) == "in part"
     assert verdict_of(False, False) == "does not"

@@ -1,9 +1,7 @@
 """Pick-to-Learn, as the ablations notebook writes it."""
 
-import ast
 import math
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special
 
-from hcnb._run.notebooks import read_notebook
 from tests.notebooks.cells import definitions
+
+
+def margins_of(network, x, y):
+    return ((2 * y - 1) * network(x)[:, 0]).numpy()
 
 
 @cache
 def notebook():
     baselines = definitions("ablations", "baselines", np=np, optimize=optimize, special=special)
-    return definitions("ablations", "unseen", **vars(baselines))
+    return definitions("ablations", "unseen", torch=torch, margins_of=margins_of, **vars(baselines))
 
 
 @pytest.mark.parametrize(
@@ -84,34 +85,15 @@ def test_the_guarantee_holds_in_repeated_trials(max_rounds):
     assert failures <= 10 < naive
 
 
-def function_of_the_notebook(name, **names):
-    """One function alone, since its cell goes on to run the whole study."""
-    (cell,) = (cell for cell in read_notebook("ablations").cells if f"def {name}(" in cell.source)
-    (node,) = (node for node in ast.parse(cell.source).body if getattr(node, "name", "") == name)
-    exec(ast.unparse(node), names)
-    return names[name]
-
-
-def test_k_counts_the_mistakes_that_remain_after_the_last_round():
+def test_k_counts_the_mistakes_that_remain_after_the_last_round(monkeypatch):
     """This learner never improves, so each of its mistakes is either picked or left over."""
     true_error = 0.6
     # A point's only feature is its margin.
-    x = np.random.default_rng(0).random((7000, 1)) - true_error
-    data = SimpleNamespace(full=(x, np.zeros(7000)), training_points=6000)
-
-    def margins_of(network, x, y):
-        return x[:, 0].numpy()
-
-    libraries = {"np": np, "torch": torch, "nn": torch.nn, "margins_of": margins_of}
-    from_m_labels = function_of_the_notebook(
-        "from_m_labels",
-        experiments=SimpleNamespace(load_data=lambda *_: data),
-        params=SimpleNamespace(dataset="margins"),
-        fit=lambda *_, **__: None,
-        pick_to_learn=function_of_the_notebook("pick_to_learn", **libraries),
-        **libraries,
-    )
-    held_out, coreset = from_m_labels(SimpleNamespace(labels=6000, epochs=1, seed=0))
+    x = torch.from_numpy(np.random.default_rng(0).random((2000, 1)) - true_error)
+    points = x, torch.ones(2000)
+    try_both_ways = notebook().try_both_ways
+    monkeypatch.setitem(try_both_ways.__globals__, "fit", lambda *_, **__: None)
+    held_out, coreset = try_both_ways(torch.nn.Identity(), points, points, points)
     most_picked = 16 * 30
     assert coreset["count"] == held_out["count"] > 2 * most_picked
     assert notebook().compression_bound(coreset["count"], coreset["kept"], 0.05) > true_error
