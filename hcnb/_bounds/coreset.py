@@ -117,7 +117,7 @@ def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
     return Coreset(weights, residuals, int(np.count_nonzero(weights)), norm(fitted), residual)
 
 
-def _first_maximum(scores: np.ndarray) -> int:
+def first_maximum(scores: np.ndarray) -> int:
     """The first score that ties with the best, so that rounding does not decide between them."""
     best = int(scores.argmax())
     top = scores.item(best)
@@ -155,7 +155,7 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
     # The true shares and scores are `scale` times these, so shrinking them all is one product.
     scale = 1.0
     shares = [0.0] * len(rows)
-    shares[_first_maximum(target_scores)] = 1.0
+    shares[first_maximum(target_scores)] = 1.0
     scores, alignment, squared = state_at(np.array(shares))
     history = [squared]
     refresh_below = _REFRESH * squared
@@ -163,7 +163,7 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
     for _ in progress("Frank-Wolfe", range(m - 1)):
         if squared <= exact:
             break
-        f = _first_maximum(scores)
+        f = first_maximum(scores)
         vertex_scores, vertex_alignment, vertex_squared = known.get(f) or state_at_vertex(f)
         beyond = sigma * scale * scores.item(f) - alignment  # <v_f - L, L - x>
         gain = beyond + squared  # <v_f - x, L - x>
