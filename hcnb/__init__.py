@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from hcnb._bounds.coreset import frank_wolfe as frank_wolfe
     from hcnb._bounds.distributions import Ellipsoid as Ellipsoid
     from hcnb._bounds.holdout import holdout_bound as holdout_bound
+    from hcnb._bounds.tiny import tiny_test_set as tiny_test_set
     from hcnb._labels.audit import Audit as Audit
     from hcnb._labels.classifier import ClassifierAudit as ClassifierAudit
     from hcnb._labels.plan import plan_audit as plan_audit
