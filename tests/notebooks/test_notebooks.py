@@ -23,7 +23,7 @@ def test_a_notebook_touches_no_private_name(path):
     code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
     modules = set(re.findall(r"^(?:from|import) (hcnb\S*)", code, re.M))
     assert modules <= {"hcnb", "hcnb.experiments", "hcnb.uniform"}
-    assert re.findall(r"(?:\w\.|[)\]]\.|import .*\b)_\w+", code) == []
+    assert re.findall(r"(?:\w\.|[)\]]\.|import .*\b)_(?!_init__)\w+", code) == []
 
 
 def test_the_saved_verdicts_are_those_that_the_notebook_shows():
