@@ -39,10 +39,9 @@ MUTATIONS = {
 
 def run(check):
     cells = [cell for cell in read_notebook("theory").cells if cell.cell_type == "code"]
-    setup = "\n".join(
-        line for line in cells[1].source.splitlines() if line[:1] != "%" and "plt.style" not in line
-    )
-    exec(setup, names := defaults("theory") | {"trials": 60})
+    names = defaults("theory") | {"trials": 60}
+    imports = cells[1]
+    exec(imports.source, names)
     for cell in cells:
         if {"helpers", check} & {*cell.metadata.get("tags", ())}:
             exec(cell.source, names)
