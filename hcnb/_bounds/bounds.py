@@ -36,16 +36,16 @@ class Bounds:
     `coreset`, `constants` and `epsilon` refer to the losses rescaled to [0, 1], unless xi is given.
     """
 
-    eer: float  # the mean loss over the draws: an estimate, not a bound
-    first_term: float  # the first root of (22): not a bound
-    bound_1: float  # (22)
-    bound_2: float  # (23)
-    split: float
-    direct: float
-    allowance: float  # for what a screen may have missed; already part of the four bounds
-    epsilon: float  # (46): how far an inner product over the draws may be from its expectation
-    constants: Constants
-    coreset: Coreset
+    eer: float  #: The mean loss over the draws. It is an estimate, and not a bound.
+    first_term: float  #: The first of the two terms of (22). It is not a bound.
+    bound_1: float  #: The paper's bound I, equation (22).
+    bound_2: float  #: The paper's bound II, equation (23).
+    split: float  #: Our split bound, which fits a coreset on half of the draws.
+    direct: float  #: Our direct bound, which uses no coreset.
+    allowance: float  #: What the four bounds include for losses that a screen may have missed.
+    epsilon: float  #: How far an inner product over the draws may be from its expectation: (46).
+    constants: Constants  #: The constants of the rate in bound II.
+    coreset: Coreset  #: The coreset behind bounds I and II.
 
 
 def risk_bounds(

@@ -60,16 +60,16 @@ class Polytope:
 
 @dataclass(frozen=True, eq=False)
 class Coreset:
-    """Weights w on the N points, with ||L(w)|| and ||L(w) - L||, the two terms of (12).
+    """Weights w on the N points, whose weighted loss L(w) is close to the loss L on all of them.
 
     `residuals` has one entry for each iteration: m of them, or fewer after an exact fit.
     """
 
     weights: np.ndarray = field(repr=False)
     residuals: np.ndarray = field(repr=False)
-    size: int
-    norm: float
-    residual: float
+    size: int  #: The number of weights that are not zero.
+    norm: float  #: `||L(w)||`, the first term of (12).
+    residual: float  #: `||L(w) - L||`, the second term of (12).
 
 
 def frank_wolfe(losses: AnyLossMatrix | ArrayLike, m: int, p: ArrayLike | None = None) -> Coreset:

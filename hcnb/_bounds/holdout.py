@@ -40,10 +40,11 @@ class HoldoutBound:
     """
 
     upper: float
-    mean: float  # on the points at hand: an estimate, not a bound
+    mean: float  #: The mean loss on the given points. It is an estimate, and not a bound.
     _sentence: str = field(repr=False)
-    by_group: pd.DataFrame | None = None  # `points`, `mean`, `upper` and `lower`; the worst first
-    worst: Hashable = None
+    #: Each group's `points`, `mean`, `upper` and `lower`, with the worst group first.
+    by_group: pd.DataFrame | None = None
+    worst: Hashable = None  #: The group with the highest upper bound.
     lower: float = field(kw_only=True)
 
     def _table(self) -> pd.DataFrame | None:

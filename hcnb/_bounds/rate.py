@@ -25,10 +25,10 @@ _CLEAR = 1e-6
 class Constants:
     """Equation (14). `r` is a lower bound and `etabar` an upper one, which keeps the rate valid."""
 
-    sigma: float  # the norm of every vertex of the polytope
-    eta: float  # sqrt(1 - ||L||^2 / sigma^2), where L is the target
-    etabar: float  # the largest distance between two vertices, over sigma
-    r: float  # the distance from L to the polytope's boundary
+    sigma: float  #: The norm of every vertex of the polytope.
+    eta: float  #: `sqrt(1 - ||L||^2 / sigma^2)`, where L is the loss on all the points.
+    etabar: float  #: The largest distance between two vertices, divided by `sigma`.
+    r: float  #: The distance from L to the polytope's boundary.
 
     @property
     def log_beta(self) -> float:

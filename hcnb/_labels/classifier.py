@@ -37,7 +37,7 @@ class OtherModelBound:
 
     upper: float
     lower: float
-    unlabelled: list[Any]  # the ids where the two models disagree, and that have no answer yet
+    unlabelled: list[Any]  #: The ids where the two models disagree, and that have no answer yet.
     _sentence: str = field(repr=False)
 
     def __repr__(self) -> str:

@@ -32,12 +32,12 @@ _MAX_ASKED = 500  # in one call of the oracle, so that an exception inside it lo
 class LabelledPool:
     """`bound` is on the error of `predictions`. `label_bound` is on the error of `labels`."""
 
-    labels: np.ndarray  # the true label where one was bought, and elsewhere the prediction
-    predictions: np.ndarray  # the final classifier's, on every item
-    bought: np.ndarray  # indices, in the order that they were asked
+    labels: np.ndarray  #: The true label where one was bought, and elsewhere the prediction.
+    predictions: np.ndarray  #: The final classifier's prediction for every item.
+    bought: np.ndarray  #: The indices of the bought labels, in the order that they were asked for.
     bound: float
     label_bound: float
-    meets_target: bool | None  # None with no target
+    meets_target: bool | None  #: It is None if there was no target.
     seed: int
     _sentence: str
 
