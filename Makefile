@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(filter .venv/bin/,$(BIN)),.venv/.ready)
 
-.PHONY: run test lint test-install lab paper notebooks benchmark
+.PHONY: run test lint test-install site lab paper notebooks benchmark
 
 run: $(READY)
 	$(BIN)hcnb run default
@@ -22,6 +22,12 @@ lint: $(READY)
 FROM ?= wheel
 test-install: $(READY)
 	$(BIN)python -m tests.installed $(FROM)
+
+# The README, the manual, the notebooks as they are stored, and the docstrings, as build/site/.
+site: $(READY)
+	rm -rf build/site build/doctrees build/jupyter_execute
+	$(BIN)python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
+	$(BIN)python -m tests.built_site build/site
 
 lab: $(READY)
 	$(BIN)jupyter lab notebooks

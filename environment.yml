@@ -28,12 +28,16 @@ dependencies:
   - torchvision>=0.24
   - tqdm>=4.66
   - traitlets>=5.9
+  - furo>=2024.8
   - hypothesis>=6.100
   - mypy>=1.11
+  - myst-nb>=1.3
+  - nbclassic>=1.3
   - psutil>=5.9
   - pytest-xdist>=3.6
   - ruff>=0.6
   - scikit-learn>=1.4
+  - sphinx>=8.2
   - make
   - pip
   - pip:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import hcnb
+from tests import built_site
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,6 +52,24 @@ def test_a_link_to_a_section_finds_its_heading():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w/.-]*)#([^)]+)\)", page.read_text("utf-8")):
             assert anchor in anchors(page.parent / target if target else page), (page.name, anchor)
+
+
+@pytest.mark.parametrize(
+    "html, fault",
+    [
+        ('<script src="https://example.org/a.js"></script>', "from elsewhere"),
+        ('<link rel="stylesheet" href="//example.org/a.css">', "from elsewhere"),
+        ('<style>@import "https://example.org/a.css";</style>', "from elsewhere"),
+        ("<p style=\"background: url('https://example.org/a.png')\">", "from elsewhere"),
+        ('<img src="a.png">', "missing"),
+        ('<a href="page.html#end">', "no such anchor"),
+        ('<a id="top" href="#top"></a><a href="https://example.org"><img src="data:,">', None),
+    ],
+)
+def test_the_sites_check_finds_each_kind_of_fault(html, fault, tmp_path):
+    (tmp_path / "page.html").write_text(html)
+    found = [fault in message for message in built_site.faults(tmp_path)]
+    assert found == ([True] if fault else [])
 
 
 def example_with(text):
