@@ -9,7 +9,7 @@ from hcnb import _files, _lazy
 from hcnb._bounds import certificate as _certificate
 from hcnb._labels import plan as _plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is loaded on first use. `x as x` tells a type checker that it is exported.
 if _TYPE_CHECKING:

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 import hcnb
 from tests import built_site
@@ -70,6 +71,10 @@ def test_the_sites_check_finds_each_kind_of_fault(html, fault, tmp_path):
     (tmp_path / "page.html").write_text(html)
     found = [fault in message for message in built_site.faults(tmp_path)]
     assert found == ([True] if fault else [])
+
+
+def test_the_citation_has_this_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text("utf-8"))["version"] == hcnb.__version__
 
 
 def example_with(text):
