@@ -62,6 +62,7 @@ highlight_language = "none"
 default_role = "code"
 add_module_names = False
 autodoc_typehints = "none"  # the docstrings say what each argument may be
+napoleon_google_docstring = False
 napoleon_use_param = False  # or Sphinx would take "array of shape" for three names to link to
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
@@ -122,7 +123,7 @@ def api_reference():
     public = len(found)
     for thing in found:  # the list grows, since a result may hold further results
         found += [kind for kind in dict.fromkeys(classes_returned_by(thing)) if kind not in found]
-    lines += ["## Results", "The calls return these objects. Their members are public."]
+    lines += ["## Results", "The calls return these objects. You never create one yourself."]
     lines.append("```{eval-rst}")
     for kind in sorted(found[public:], key=lambda kind: kind.__name__):
         name = f"{kind.__module__}.{kind.__name__}"
