@@ -64,7 +64,7 @@ def train_mlp(
         Its dense layers get new weights. A `Sequential` of torch's own layers is cached.
     data : from `load_data`
     labels : int or indices
-        The size of a random subset of the training split, or the points to train on.
+        The size of a random subset of the training set, or the points to train on.
     params : from `parameters`
         Gives the device and the folder of the cache.
     epochs, seed, batch_size : int
@@ -104,7 +104,7 @@ def train_muscle(
     Parameters
     ----------
     data : from `load_data`
-        Its whole training split serves as the unlabelled images.
+        Its whole training set serves as the unlabelled images.
     labels, params, seed
         As for `train_mlp`.
     **changes

@@ -237,6 +237,16 @@ def test_moving_our_code_changes_no_digest(monkeypatch):
     assert (fingerprint(ours), _fingerprint.first_fingerprint(ours)) == before
 
 
+def test_a_new_release_changes_no_digest(monkeypatch):
+    digests = []
+    for version in "0.1.0", "9.9.9":
+        monkeypatch.setattr(hcnb, "__version__", version)
+        libraries.library_of.cache_clear()
+        digests.append((fingerprint(hcnb.Audit), _fingerprint.first_fingerprint(hcnb.Audit)))
+    libraries.library_of.cache_clear()
+    assert digests[0] == digests[1]
+
+
 STUDY = '''
 import hcnb
 from hcnb import Audit, holdout_bound, label_pool

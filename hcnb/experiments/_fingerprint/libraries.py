@@ -11,6 +11,9 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+# This stands for hcnb in every digest. If it followed our releases, each would make users retrain.
+HCNB_IN_DIGESTS = "0.1.0"
+
 
 def package_of(module: str | None) -> str:
     return (module or "").partition(".")[0]
@@ -25,7 +28,9 @@ def library_of(module: str | None) -> str | None:
         return None
     folders = getattr(package, "__path__", ())  # a namespace package has no file
     place = getattr(package, "__file__", None) or next(iter(folders), "")
-    if name == "hcnb" or _is_installed(name, Path(place)):
+    if name == "hcnb":
+        return f"{module} {HCNB_IN_DIGESTS}"
+    if _is_installed(name, Path(place)):
         return f"{module} {getattr(package, '__version__', '')}"
     return None
 

@@ -15,8 +15,13 @@ from functools import cached_property
 from types import CodeType, FunctionType, ModuleType, UnionType
 from typing import Any
 
-from hcnb import __version__
-from hcnb.experiments._fingerprint.libraries import library_of, package_of, patches_at, patches_of
+from hcnb.experiments._fingerprint.libraries import (
+    HCNB_IN_DIGESTS,
+    library_of,
+    package_of,
+    patches_at,
+    patches_of,
+)
 from hcnb.experiments._fingerprint.walk import Named, Walk
 from hcnb.experiments._parameters import Parameters
 
@@ -178,7 +183,7 @@ class PresentWalk(Walk):
     def _origin(self, module: str | None, name: str) -> str | None:
         package = package_of(module)
         if package == "hcnb":
-            return f"hcnb {__version__}"  # with no module, so that our code can move
+            return f"hcnb {HCNB_IN_DIGESTS}"  # with no module, so that our code can move
         library = library_of(module)
         if library:
             self._note_use([name])
