@@ -32,7 +32,9 @@ site: $(READY)
 lab: $(READY)
 	$(BIN)jupyter lab notebooks
 
+# With PINNED=1, it first installs the versions that made the committed records.
 paper: $(READY)
+	$(if $(PINNED),$(BIN)python -m pip install --constraint constraints.txt --editable .)
 	$(BIN)hcnb run paper
 
 # Refreshes the outputs that nbval compares against, like the tests with no cache and no data.
