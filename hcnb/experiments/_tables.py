@@ -15,7 +15,7 @@ from hcnb.experiments._namespace import own_values
 from hcnb.experiments._parameters import Parameters, check_checkpoint
 from hcnb.experiments._settings import Settings
 from hcnb.experiments._studies import matrix, notebook, selection
-from hcnb.experiments._studies.lookup import find, find_or_compute
+from hcnb.experiments._studies.lookup import find, find_or_compute, with_recorded_seeds
 from hcnb.experiments._studies.rows import Found, round_up
 from hcnb.experiments._studies.table import PAPER_SCALE, STUDIES
 
@@ -104,7 +104,7 @@ def paper_scale(
     control : bool
         As for `sweep`, whose columns it shares.
     all_seeds : bool
-        Give the rows of every recorded seed, and not only those of seed 0.
+        Give seed 0, and each of the seeds 1 and 2 that has records at all four checkpoints.
 
     Examples
     --------
@@ -114,9 +114,9 @@ def paper_scale(
     # A notebook's own training has no control.
     choices = [name for name, entry in PAPER_SCALE.items() if not (control and entry.digest)]
     asked = PAPER_SCALE[one_of("dataset", dataset, choices)]
-    if not all_seeds:
-        asked = asked.first_seed()
-    found = find(asked.control() if control else asked, params)
+    if control:
+        asked = asked.control()
+    found = find(with_recorded_seeds(asked, params) if all_seeds else asked.first_seed(), params)
     table = add_bounds(pd.DataFrame(matrix.rows(found, params)), params.delta)
     if not control:
         _save_results(found, table, params, own={})

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hcnb.experiments import _data
 from hcnb.experiments._parameters import Parameters
-from hcnb.experiments._records import Measurements, Record, read_stored
+from hcnb.experiments._records import Measurements, Record, read_stored, stored_files
 from hcnb.experiments._settings import RecordKey, Settings
 from hcnb.experiments._studies.rows import Found
 from hcnb.experiments._studies.table import PAPER_SCALE, Study
@@ -34,6 +34,17 @@ def find(study: Study, params: Parameters) -> list[Found]:
             raise missing_record(study, key)
         found.append(Found(record, "recorded"))
     return found
+
+
+def with_recorded_seeds(study: Study, params: Parameters) -> Study:
+    """Its first seed, and each other one that has all its records."""
+
+    def is_recorded(seed: int) -> bool:
+        keys = replace(study, seeds=(seed,)).record_keys(committed_digest(study))
+        return all(any(stored_files(key, params.output_dir)) for key in keys)
+
+    first, *others = study.seeds
+    return replace(study, seeds=(first, *filter(is_recorded, others)))
 
 
 def missing_record(study: Study, key: RecordKey) -> OSError:
