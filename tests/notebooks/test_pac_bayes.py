@@ -57,7 +57,7 @@ def test_drawing_the_outputs_gives_the_risk_of_drawing_the_weights(layers):
 
 def test_the_bound_pays_for_the_sampled_risk_and_for_the_priors_width():
     bound = baselines.optimised_bound(0.06, 10_000, 4000, 55_000, 0.05)
-    q = optimize.brentq(lambda x: 10_000 * baselines.kl(0.06, x) - math.log(100), 0.06, 0.9)
+    q = optimize.brentq(lambda x: 10_000 * baselines.kl(0.06, x) - math.log(500), 0.06, 0.9)
     spent = 55_000 * baselines.kl(q, bound) - 4000
     assert spent == pytest.approx(math.log(2 * math.sqrt(55_000) * 100 / 0.04), abs=1e-3)
 

@@ -176,7 +176,7 @@ STUDIES = _by_name(
     Study(
         "pac-bayes",
         checkpoints=(*PAPER_CHECKPOINTS["mnist"], 55000),
-        epochs=(10,),
+        epochs=(25,),
         method="notebook",
     ).without_noise(),
     Study("family", checkpoints=(10000,), epochs=(10,), method="notebook").without_noise(),
