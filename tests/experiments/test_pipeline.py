@@ -21,7 +21,8 @@ from hcnb.experiments._cache import stage
 
 @pytest.fixture
 def params(data_dir, tmp_path):
-    small = {"checkpoints": 100, "epochs": 3, "draws": 20, "recompute": False, "device": "cpu"}
+    small = {"checkpoints": 100, "epochs": 3, "draws": 20, "seed": 0}
+    small |= {"recompute": False, "device": "cpu"}
     return plan.read_plan("paper", small | {"data_dir": data_dir, "output_dir": tmp_path})["mnist"]
 
 

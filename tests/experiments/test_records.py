@@ -19,8 +19,8 @@ from hcnb.experiments._records import read_record
 from hcnb.experiments._settings import RecordKey, Settings, Variant
 from hcnb.experiments._studies import active
 from hcnb.experiments._studies.lookup import paper_settings, with_recorded_seeds
-from hcnb.experiments._studies.table import PAPER_SCALE
 from hcnb.experiments._studies.rows import Found
+from hcnb.experiments._studies.table import PAPER_SCALE
 
 # Each was written by the release that began its version, and is never regenerated.
 VERSION_1 = Path(__file__).parent / "record-v1.npz"
