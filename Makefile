@@ -45,10 +45,13 @@ notebooks: $(READY)
 		--ExecutePreprocessor.record_timing=False notebooks/theory.ipynb \
 		notebooks/mnist.ipynb notebooks/cifar100.ipynb notebooks/ablations.ipynb
 
+# One missed target fails the whole, but only after the others have been measured.
 benchmark: $(READY)
+	status=0; \
 	for name in speed memory convolutions sampled audit sequential ledger scale workers; do \
-		$(BIN)python -m tests.benchmarks.$$name || exit 1; \
-	done
+		$(BIN)python -m tests.benchmarks.$$name || status=1; \
+	done; \
+	exit $$status
 
 .venv/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hcnb needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -28,7 +28,7 @@ def run_parts(params, workers):
 
 
 def main():
-    params = plan.read_plan("paper", {"device": "cpu"})["mnist"]
+    params = plan.read_plan("paper", {"device": "cpu", "seed": 0})["mnist"]
     with tempfile.TemporaryDirectory() as name:
         params = replace(params, output_dir=Path(name))
         cache, kept = Path(name) / "cache", _files.default_output_dir() / "cache"

@@ -109,18 +109,29 @@ open("mine.csv", "w").close()
 
 
 def test_a_notebook_waits_only_for_parts_that_it_may_read():
-    found = {job.name: job for job in make_jobs(plan.read_plan("default", {}))}
-    live, recorded = found["mnist-5k-100-labels"], found["cifar100-500-labels"]
+    larger = plan.read_plan("default", {})
+    larger["mnist"] = replace(larger["mnist"], seed=(0, 1))  # enough parts to be jobs of their own
+    found = {job.name: job for job in make_jobs(larger)}
+    live, recorded = found["mnist-5k-100-labels-seed0"], found["cifar100-500-labels"]
     waits = {
         name: [job.needs(live), job.needs(recorded)] for name, job in found.items() if job.whole
     }
     assert waits == {"theory": [0, 0], "mnist": [1, 1], "cifar100": [0, 1], "ablations": [0, 1]}
 
 
+def test_a_small_embedded_sweep_has_parts_only_when_it_runs_alone():
+    def live_parts(notebooks):
+        return [job.name for job in make_jobs(notebooks) if job.name.startswith("mnist-5k")]
+
+    default = plan.read_plan("default", {})
+    assert live_parts(default) == []
+    assert len(live_parts({"mnist": default["mnist"]})) == 4
+
+
 def test_a_dry_run_of_the_defaults_writes_nothing_and_retrains_no_record(tmp_path, capsys):
     assert cli.main(["run", "default", "--out", str(tmp_path / "out"), "--dry-run"]) == 0
     listed = capsys.readouterr().out
-    assert "recorded  ablations-active-1000-labels-seed2" in listed and "\n8 of " in listed
+    assert "recorded  ablations-active-1000-labels-seed2" in listed and "\n4 of " in listed
     assert [*tmp_path.iterdir()] == []
 
 
