@@ -135,8 +135,10 @@ class _Driver:
         waiting = [*parts, *(job for job in reversed(self.statuses) if job.whole)]
         futures: dict[Job, Future] = {}
         while waiting or futures:
+            ended = [job for job, future in futures.items() if future.done()]
+            # Losing the scheduler ends every future too, and that is no failure of their jobs.
             self._check_cluster(client)
-            for job in [job for job, future in futures.items() if future.done()]:
+            for job in ended:
                 self._end(job, _outcome(futures.pop(job)))
             ready = (job for job in waiting if not any(map(job.needs, (*futures, *waiting))))
             first = next(ready, None) if len(futures) < max_submitted else None

@@ -127,9 +127,10 @@ def test_a_bad_notebook_is_named(jobs):
 def test_notebooks_of_one_name_and_copies_of_ours_get_folders_of_their_own(jobs):
     assert cli.main(["copy", "x"]) == cli.main(["copy", "y"]) == 0
     found = jobs(
-        "checkpoints: 7 8\nnotebooks: [mnist, x/notebooks/mnist.ipynb, y/notebooks/mnist.ipynb]"
+        "checkpoints: 5 6 7 8 9\n"
+        "notebooks: [mnist, x/notebooks/mnist.ipynb, y/notebooks/mnist.ipynb]"
     )
-    assert len({job.executed for job in found}) == 9
+    assert len({job.executed for job in found}) == 3 * (5 + 1)  # five parts and the whole
     assert len({job.parameters.output_dir for job in found}) == 3
     assert {job.values["epochs"] for job in found} == {120}
     with pytest.raises(ValueError, match="at most 4000"):
