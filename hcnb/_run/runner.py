@@ -131,7 +131,7 @@ class _Driver:
         """It holds jobs back, since Dask would share them all out without knowing their lengths."""
         client.subscribe_topic(self._run_id, self._on_log)
         parts = [job for job in self.pending() if not job.whole]
-        # The later notebooks take longer, and should not be left to the end.
+        # Our files list the slowest notebook last, and it should not be left to the end.
         waiting = [*parts, *(job for job in reversed(self.statuses) if job.whole)]
         futures: dict[Job, Future] = {}
         while waiting or futures:
