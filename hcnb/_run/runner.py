@@ -128,15 +128,20 @@ class _Driver:
         return [job for job, status in self.statuses.items() if status == TO_RUN]
 
     def run(self, client: Client, max_submitted: int) -> None:
-        """It holds jobs back, since Dask would share them all out without knowing their lengths."""
+        """Run the pending jobs, and give Dask at most `max_submitted` of them at a time.
+
+        Given all the jobs at once, Dask would share them out without knowing how long each takes.
+        """
         client.subscribe_topic(self._run_id, self._on_log)
         parts = [job for job in self.pending() if not job.whole]
-        # Our files list the slowest notebook last, and it should not be left to the end.
+        # The shipped parameter files list the slowest notebook last.
+        # Reversing the notebooks starts that one first.
         waiting = [*parts, *(job for job in reversed(self.statuses) if job.whole)]
         futures: dict[Job, Future] = {}
         while waiting or futures:
             ended = [job for job, future in futures.items() if future.done()]
-            # Losing the scheduler ends every future too, and that is no failure of their jobs.
+            # A lost scheduler also ends every future.
+            # So check the cluster before any of these jobs is reported as failed.
             self._check_cluster(client)
             for job in ended:
                 self._end(job, _outcome(futures.pop(job)))
