@@ -56,6 +56,13 @@ def mnist_rows():
         yield f"| {labels:,} | {row.eer:.3f} | {up(row.bound_2, 3)} | {up(row.direct, 3)} |"
 
 
+def cifar_rows():
+    columns = ["eer", "bound_1", "bound_2", "direct"]
+    for labels, row in results("cifar100_*").groupby("m")[columns].mean().iterrows():
+        bounds = " | ".join(up(bound, 3) for bound in row[columns[1:]])
+        yield f"| {labels:,} | {row.eer:.3f} | {bounds} |"
+
+
 def report_phrases():
     (causes,) = measurements("*labels500_*causes.json")
     collapsed = [row["error"] for row in causes["rows"] if "logits" in row["loss"]][-1]
@@ -63,6 +70,7 @@ def report_phrases():
     gaps = networks.eer - [network["error"] for network in networks.network]
     return [
         *mnist_rows(),
+        *cifar_rows(),
         f"always within {up(gaps.abs().max(), 3)} of the error",
         f"above {floor(70_000)} on all 70,000 digits",
         f"test digits alone it is above {floor(10_000)}",
@@ -100,7 +108,9 @@ def test_the_readme_counts_the_seeds_and_the_numbers_that_fail():
         return ["one", "two", "three"][count - 1]
 
     text = text_of("README.md")
-    assert f"{seeds('mnist_*')} seeds on MNIST, and {seeds('cifar100_*')} on CIFAR-100" in text
+    for pattern in "mnist_*", "cifar100_*":
+        assert f"Figure 1 has {seeds(pattern)} seeds on each data set" in text
+    assert f"The pretrained network and most ablations have {seeds('pretrained_*')} seed" in text
     page = (OUTPUTS / "claims.md").read_text("utf-8")
     verdicts = re.findall(r"^\| MNIST: [\w ]+ is [\d.]+ at .* \| (.+) \|$", page, re.M)
     assert verdicts == ["does not"] * 5 and "none of its five MNIST numbers reproduces" in text

@@ -152,13 +152,23 @@ def test_the_committed_results_follow_from_the_committed_records(tmp_path):
     for dataset in ("mnist", "cifar100"):
         experiments.paper_scale(dataset, params, all_seeds=True)
     files = list((tmp_path / "results").iterdir())
-    assert len(files) >= 16
+    assert len(files) == 24  # two data sets, four checkpoints and three seeds
     for file in files:
         committed = _files.SHIPPED / "outputs" / "results" / file.name
         ours, theirs = (json.loads(path.read_text()) for path in (file, committed))
         assert (ours["format"], ours["version"]) == ("hcnb-result", 2)
         for name in RISKS:
             assert ours[name] == pytest.approx(theirs[name], abs=1e-6)
+
+
+def test_the_manuals_table_of_controls_follows_from_the_committed_records(tmp_path):
+    params = replace(plan.read_plan("default", {})["cifar100"], output_dir=tmp_path)
+    ours = experiments.paper_scale("cifar100", params)
+    controls = experiments.paper_scale("cifar100", params, control=True)
+    manual = (Path(__file__).parents[2] / "docs" / "reproducing.md").read_text("utf-8")
+    for labels, error, alone in zip(ours.labels, ours.test_error, controls.test_error, strict=True):
+        assert f"| {labels:,} | {error:.3f} | {alone:.3f} |" in manual
+        assert error < alone
 
 
 def test_a_seed_joins_figure_1_only_once_it_has_all_four_records(tmp_path, monkeypatch):
