@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(filter .venv/bin/,$(BIN)),.venv/.ready)
 
-.PHONY: run test lint test-install site lab paper notebooks benchmark
+.PHONY: run test lint test-install site lab paper verify notebooks benchmark
 
 run: $(READY)
 	$(BIN)hcnb run default
@@ -36,6 +36,13 @@ lab: $(READY)
 paper: $(READY)
 	$(if $(PINNED),$(BIN)python -m pip install --constraint constraints.txt --editable .)
 	$(BIN)hcnb run paper
+
+# Retrains one checkpoint of Figure 1 in an empty folder, and compares it with the committed one.
+# It downloads MNIST, unless HCNB_DATA names a folder that has it.
+verify: $(READY)
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	$(BIN)hcnb run paper --out "$$scratch" --only mnist-500-labels-seed0 && \
+	$(BIN)hcnb compare "$$scratch"
 
 # Refreshes the outputs that nbval compares against, like the tests with no cache and no data.
 notebooks: $(READY)

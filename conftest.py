@@ -43,12 +43,12 @@ def example_names(request, doctest_namespace):
     """The examples of `hcnb.experiments` take a notebook's `params`, and some `digits`."""
     if request.node.name.startswith("hcnb.experiments."):
         from hcnb import experiments
-        from hcnb._run.plan import defaults
+        from hcnb._run.notebooks import Notebook
 
         folder = request.getfixturevalue("tmp_path")
         np.savez(folder / "mnist.npz", **request.getfixturevalue("tiny_mnist"))
         small = {"dataset": "mnist", "checkpoints": 50, "epochs": 2, "draws": 5}
-        given = defaults("mnist") | small | {"data_dir": folder, "output_dir": folder}
+        given = Notebook("mnist").defaults | small | {"data_dir": folder, "output_dir": folder}
         params = doctest_namespace["params"] = experiments.parameters("mnist", given)
         doctest_namespace |= {"digits": experiments.load_data("mnist", params)}
         doctest_namespace |= {"sweep": experiments.sweep}

@@ -21,6 +21,7 @@ dependencies:
   - pandas>=2.2
   - papermill>=2.6
   - pillow>=10.0
+  - psutil>=5.9
   - pytest>=8.0
   - pytorch-cpu>=2.9
   - pyyaml>=6.0
@@ -33,7 +34,6 @@ dependencies:
   - mypy>=1.11
   - myst-nb>=1.3
   - nbclassic>=1.3
-  - psutil>=5.9
   - pytest-xdist>=3.6
   - ruff>=0.6
   - scikit-learn>=1.4

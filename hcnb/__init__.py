@@ -3,7 +3,9 @@
 The names in `__all__` are public. Anything under a leading underscore may change in any release.
 """
 
+from pathlib import Path as _Path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 from hcnb import _files, _lazy
 from hcnb._bounds import certificate as _certificate
@@ -36,14 +38,19 @@ else:
     __dir__ = _exports.listing
 
 
-def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Certificate":
-    """Open a certificate, an audit or an audit plan that `to_json` saved.
+def load(source: _files.Location) -> _Any:
+    """Open a file that hcnb has stored, in any release.
 
     Parameters
     ----------
     source : path or str
-        The file, or the text itself. One that was edited is refused. The result is a copy, whose
-        changes reach the file only through `to_json`.
+        The file, or the text that `to_json` returned. One that was edited is refused, unless it is
+        a result, which has no checksum.
+
+    Returns
+    -------
+    A certificate, an audit or an audit plan. It is a copy, whose changes reach the file only
+    through `to_json`. Or else a record, a study or a result, as docs/formats.md describes them.
 
     Examples
     --------
@@ -52,9 +59,17 @@ def load(source: _files.Location) -> "Audit | _plan.AuditPlan | _certificate.Cer
     0
     """
     from hcnb._labels import classifier, ledger
+    from hcnb.experiments import _records
 
+    if str(source).lower().endswith(".npz"):
+        return _records.read_record(_Path(source).expanduser())
     newest = {kind.FORMAT: kind.VERSION for kind in (_certificate, _plan)}
-    content = _files.parse_document(source, newest | {ledger.AUDIT_FORMAT: ledger.VERSION})
+    newest |= {ledger.AUDIT_FORMAT: ledger.VERSION, **_records.DOCUMENTS}
+    content = _files.parse_document(source, newest, unchecked=_records.RESULT_FORMAT)
+    if content["format"] == _records.RESULT_FORMAT:
+        return content
+    if content["format"] == _records.STUDY_FORMAT:
+        return _records.measurements_of(content)
     if content["format"] == ledger.AUDIT_FORMAT:
         return classifier.audit_of(ledger.Ledger.from_content(content))
     if content["format"] == _plan.FORMAT:

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, its value and what is allowed."""
 
+import argparse
 import inspect
 import math
 import re
@@ -58,6 +59,12 @@ def whole_number(name: str, value: object, minimum: int = 1, maximum: float = ma
     if number > maximum:
         raise refuse(name, value, f"at most {maximum:,}")
     return int(number)
+
+
+def count_argument(text: str) -> int:
+    if not (text.isdecimal() and int(text) >= 1):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
 
 
 def seed_or_fresh(seed: object) -> int:

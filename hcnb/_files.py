@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import pickle
 import stat
 import string
 import time
@@ -21,9 +22,11 @@ Arrays = dict[str, np.ndarray]
 Location = str | os.PathLike[str]
 SNAPSHOT_SECONDS = 10.0
 PARTIAL_SUFFIX = ".hcnb-partial"
+_ABANDONED_SECONDS = 60  # a notebook that is open in Jupyter may be writing a newer file
 # Environment variables that `hcnb run` sets for a job.
 SHARED_CACHE = "_HCNB_CACHE_DIR"
-OWN_PARAMETERS = "_HCNB_OWN_PARAMETERS"  # the names in a user's cell tagged `parameters`
+RUN_FOLDER = "_HCNB_RUN_DIR"  # where the jobs hand their results on, until the command ends
+REMAKE = "_HCNB_REMAKE"  # if set, the committed records are being made again, and are not read
 JOB_ROWS = "_HCNB_ROWS"  # the file for its rows of results.csv, which the run gathers
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
 
@@ -89,6 +92,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def remove_abandoned_files(folder: Path) -> None:
+    """A killed process may leave files that were only partly written, anywhere below `folder`."""
+    for file in folder.rglob(f".*{PARTIAL_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                file.unlink()
+
+
 def _copy_permissions(source: Path, copy: Path) -> None:
     """Copy the group, owner and mode, as far as this user and this file system allow."""
     if not source.is_file():
@@ -143,8 +154,15 @@ def array_digest(*arrays: np.ndarray) -> str:
     content = hashlib.sha256()
     for array in arrays:
         content.update(f"{array.dtype.str}{array.shape}".encode())
-        content.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        if array.dtype.hasobject:  # such as paths, whose bytes in the array are only addresses
+            content.update(pickle.dumps(array.tolist()))
+        else:
+            content.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return content.hexdigest()
+
+
+def repr_digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 class Snapshot:
@@ -251,8 +269,13 @@ def _is_base64(text: str) -> bool:
     return text.isascii() and not text.encode().translate(None, delete=_BASE64)
 
 
-def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
-    """`source` is a path or the text itself. `newest` is the latest version of each format."""
+def parse_document(
+    source: Location, newest: dict[str, int], unchecked: str | None = None
+) -> dict[str, Any]:
+    """`source` is a path or the text itself. `newest` is the latest version of each format.
+
+    `unchecked` names a format that has no checksum.
+    """
     text = source.removeprefix("\ufeff") if isinstance(source, str) else ""  # a byte-order mark
     is_text = text.lstrip().startswith("{")
     name = "the text" if is_text else os.fspath(source)
@@ -268,7 +291,7 @@ def parse_document(source: Location, newest: dict[str, int]) -> dict[str, Any]:
             f"{name} is {kind} version {version}, and this release reads up to version "
             f"{newest[kind]}: upgrade hcnb"
         )
-    if document.pop("checksum", None) != _checksum(document):
+    if kind != unchecked and document.pop("checksum", None) != _checksum(document):
         raise ValueError(f"{name} was edited or damaged after it was saved: its checksum differs")
     return document
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-IN_JOB = "_HCNB_JOB"  # set in the kernels of `hcnb run`, which otherwise show no bars
+from hcnb._files import RUN_FOLDER
+
 _RARE_UPDATES = {"delay": 50, "mininterval": 50, "miniters": 1}  # the first two are in seconds
 
 
@@ -18,7 +19,7 @@ def progress(
 
     With `in_jobs`, it also appears in a job of `hcnb run`.
     """
-    if in_jobs and os.environ.get(IN_JOB):  # each update is a line of the command's output
+    if in_jobs and RUN_FOLDER in os.environ:  # each update is a line of the command's output
         return tqdm(steps, label, leave=False, disable=False, **_RARE_UPDATES, **options)
     if _is_batch_notebook():  # each update stays in the executed notebook
         return tqdm(steps, label, leave=False, **_RARE_UPDATES, **options)

@@ -1,5 +1,5 @@
-# Retrains everything on the real data, at the paper's scale, and rewrites the records.
-recompute: true
+# Retrains everything on the real data, at the paper's scale, into outputs/remake/.
+remake: true  # no committed record is read, but for those of the pretrained network
 notebooks:
   mnist:
     dataset: mnist

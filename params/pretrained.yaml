@@ -1,5 +1,4 @@
 # CIFAR-100 with a trained head on DINOv2's frozen features. It needs `pip install "hcnb[pretrained]"`.
-recompute: true
 notebooks:
   ../notebooks/pretrained.ipynb:
     checkpoints: [500, 2500, 4000, 10000]

@@ -43,6 +43,7 @@ def run_the_manuals_own_experiment(run, folder):
     page = (ROOT / "docs" / "own-experiment.md").read_text("utf-8")
     cells = [*map(nbformat.v4.new_code_cell, re.findall(r"```py\n(.*?)```", page, re.S))]
     cells[0].metadata["tags"] = ["parameters"]
+    cells[1].metadata["tags"] = ["sweep"]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "my digits.ipynb")
     (folder / "digits.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     command = re.search(r"`(hcnb run \S+)`", page)[1].split()
@@ -50,7 +51,7 @@ def run_the_manuals_own_experiment(run, folder):
     (out,) = folder.glob("outputs/my digits-*")
     assert len([*out.glob("records/*")]) == 6 and (out / "figures" / "figure1.png").exists()
     shown = nbformat.read(out / "executed" / f"{out.name}.ipynb", 4).cells[-1].outputs
-    assert "bound II" in str(shown) and "7 up to date" in run(*command, capture_output=True).stdout
+    assert "bound II" in str(shown) and "Reusing" in run(*command, capture_output=True).stderr
 
 
 def run_the_audits_alone(scratch):
@@ -102,7 +103,6 @@ def main(kind):
             ours, committed = (base / "outputs" / generated for base in (empty, ROOT))
             missing = {*committed.read_text().splitlines()} - {*ours.read_text().splitlines()}
             assert not missing, f"{generated} lacks {missing}"
-        assert "\n0 of " in run("hcnb", "run", "default", "--dry-run", capture_output=True).stdout
 
         run("hcnb", "copy", "mine")
         one_study = "-p", "study", "epochs", "-p", "output_dir", "one", "--no-progress-bar"

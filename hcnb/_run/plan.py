@@ -1,26 +1,21 @@
-"""From a parameter file to the checked parameters of each notebook that it runs."""
+"""From a parameter file to a checked job for each notebook, and each combination of its grid."""
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hcnb import _files
-from hcnb._checks import one_of
-from hcnb._run.grids import Combination, combinations
-from hcnb._run.notebooks import FOLDERS, NotebookFacts, UserNotebook, check_user_notebook, defaults
-from hcnb._run.yaml_file import as_mapping, read_yaml
-from hcnb.experiments._parameters import OWN_DEFAULTS, SHIPPED, Parameters, read
-from hcnb.experiments._spelling import check_names, expand_variables, items
-
-Plan = dict[str | UserNotebook | Combination, Parameters]
-# A list is one value of these parameters, and no axis. Other notebooks take checkpoints and seeds.
-_TAKE_SEVERAL = {"theory": (), "ablations": ("checkpoints", "seed", "study")}
+from hcnb._run.grids import grid
+from hcnb._run.jobs import Job
+from hcnb._run.notebooks import FOLDERS, Notebook
+from hcnb._run.yaml_file import Template, as_mapping, read_yaml
+from hcnb.experiments._parameters import OWN_DEFAULTS, SHIPPED
+from hcnb.experiments._spelling import check_names, expand_variables, flag, items
 
 
-def read_plan(params: str, overrides: Mapping[str, Any]) -> Plan:
+def read_plan(params: str, overrides: Mapping[str, Any]) -> list[Job]:
     """`params` is a file or a shipped name. `overrides` take precedence over all that it says."""
     file = Path(params)
     if file.suffix == ".ipynb":
@@ -31,110 +26,71 @@ def read_plan(params: str, overrides: Mapping[str, Any]) -> Plan:
             raise ValueError(f"{params} is neither a parameter file nor a shipped name ({known})")
         file = _files.PARAMS / f"{params}.yaml"
     try:
-        return _resolve(read_yaml(file), overrides, file.parent)
+        return list(_jobs_in(read_yaml(file), overrides, file.parent))
     except ValueError as error:
         raise ValueError(f"{params}: {error}") from None
 
 
-def _resolve(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path) -> Plan:
-    listed = _listed_notebooks(content)
-    sources = {notebook: _locate(notebook, folder) for notebook in listed}
+def _jobs_in(content: dict[str, Any], overrides: Mapping[str, Any], folder: Path) -> Iterator[Job]:
+    remake = flag("remake", content.pop("remake", None) or False)
+    sections = _sections(content)
+    sources = {name: _locate(name, folder) for name in sections}
     if len(set(sources.values())) < len(sources):
         raise ValueError("`notebooks` names one file twice")
-    declared = {notebook: defaults(source) for notebook, source in sources.items()}
-    sections = {name: as_mapping(f"`{name}`", section or {}) for name, section in listed.items()}
-    has_users_notebook = any(isinstance(source, Path) for source in sources.values())
-    _check_declared(content, sections, declared, has_users_notebook)
+    notebooks = {name: Notebook(source) for name, source in sources.items()}
+    shared = [name for name in content if not isinstance(content[name], Template)]
+    _check_declared(shared, list(notebooks.values()))
 
-    plan: Plan = {}
-    for notebook, section in sections.items():
-        takes = {*declared[notebook], *FOLDERS}
-        given = {name: value for name, value in (content | section).items() if name in takes}
+    for name, notebook in notebooks.items():
+        _check_declared(list(sections[name]), [notebook])
+        written = content | sections[name]
+        takes = (*notebook.defaults, *FOLDERS)
+        given = {key: written[key] for key in takes if written.get(key) is not None}
         try:
-            for name in FOLDERS:
-                if name not in overrides and isinstance(given.get(name), str):
-                    given[name] = expand_variables(name, given[name])
-            plan |= _grid_of(sources[notebook], declared[notebook], given | dict(overrides))
+            for key in FOLDERS:
+                if key not in overrides and isinstance(given.get(key), str):
+                    given[key] = expand_variables(key, given[key])
+            if remake:
+                given.setdefault("output_dir", str(_files.default_output_dir() / "remake"))
+            yield from grid(notebook, given | dict(overrides), remake)
         except ValueError as error:
-            raise ValueError(f"for the {notebook} notebook, {error}") from None
-    return plan
+            raise ValueError(f"for the {name} notebook, {error}") from None
 
 
-def _listed_notebooks(content: dict[str, Any]) -> dict[str, Any]:
-    """Each notebook that the file runs, with its own section of values, which may be None."""
+def _sections(content: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each notebook that the file runs, with the values that are meant for it alone."""
     if "notebooks" not in content:
-        if "study" in content:
-            return {"ablations": None}
-        return {"cifar100" if content.get("dataset") == "cifar100" else "mnist": None}
-    listed = content["notebooks"]
+        by_dataset = "cifar100" if str(content.get("dataset")).lower() == "cifar100" else "mnist"
+        return {"ablations" if "study" in content else by_dataset: {}}
+    listed = content.pop("notebooks")
     if isinstance(listed, str) and ".ipynb" in listed:  # a path may hold spaces
         listed = re.split(r"\s*,\s*", listed)
     if not isinstance(listed, dict):  # just their names
         listed = dict.fromkeys(map(str, items(listed)))
     if not listed:
         raise ValueError(f"`notebooks` is empty: name at least one of {', '.join(SHIPPED)}")
-    return listed
+    return {str(name): as_mapping(f"`{name}`", section or {}) for name, section in listed.items()}
 
 
-def _check_declared(
-    content: dict[str, Any],
-    sections: dict[str, dict[str, Any]],
-    declared: dict[str, dict[str, Any]],
-    has_users_notebook: bool,
-) -> None:
-    """A name in a notebook's section must be its own, and one at the top must be any notebook's."""
-    always_known = dict.fromkeys((*FOLDERS, "notebooks"))
-    for notebook, section in sections.items():
-        meant_for_it = content | section if len(sections) == 1 else section
-        if meant_for_it.keys() - always_known and not declared[notebook]:
-            raise ValueError(
-                f"{notebook} takes no values, because none of its cells is tagged `parameters`"
-            )
-    known = dict.fromkeys(name for names in declared.values() for name in names) | always_known
-    if has_users_notebook:  # it may have left out one of hcnb's parameters
-        given = set(content).union(*sections.values())
-        for name in OWN_DEFAULTS:
-            if name in given and name not in known:
-                raise ValueError(
-                    f"unknown parameter {name!r}: declare it in the cell tagged `parameters`"
-                )
-    check_names("parameter", content, known)
-    for notebook, section in sections.items():
-        check_names("parameter", section, declared[notebook] | {"output_dir": None})
-
-
-def _grid_of(source: str | Path, default_of: dict[str, Any], given: dict[str, Any]) -> Plan:
-    """One notebook's checked parameters, for each combination of the lists that are axes."""
-    facts = NotebookFacts.read(source, default_of) if isinstance(source, Path) else None
-    called = facts.called if facts else source
-    take_several = _TAKE_SEVERAL.get(str(called), ("checkpoints", "seed"))
-    plan: Plan = {}
-    for label, values in combinations(given, default_of, take_several):
-        notebook: str | UserNotebook
-        if facts:
-            notebook, params = check_user_notebook(facts, values)
-        else:
-            notebook = str(source)
-            params = read(notebook, default_of | values)
-        if label:
-            home = params.output_dir
-            plan[Combination(notebook, label, home)] = replace(params, output_dir=home / label)
-        else:
-            plan[notebook] = params
-    return plan
-
-
-def _locate(notebook: object, folder: Path) -> str | Path:
-    """A shipped name as it is, or a file beside the parameter file or in the working folder."""
-    if not str(notebook).endswith(".ipynb"):
-        check_names("notebook", [notebook], [*SHIPPED, "or a path that ends in .ipynb"])
-        return one_of("notebook", notebook, SHIPPED)
-    file = Path(os.path.expanduser(expand_variables("notebook", str(notebook))))  # noqa: PTH111
+def _locate(name: str, folder: Path) -> str | Path:
+    """A shipped name, or a file beside the parameter file or in the working folder."""
+    if not name.endswith(".ipynb"):
+        check_names("notebook", [name.lower()], [*SHIPPED, "or a path that ends in .ipynb"])
+        return name.lower()
+    file = Path(os.path.expanduser(expand_variables("notebook", name)))  # noqa: PTH111
     # A shipped parameter file must not pick up a notebook from the working folder.
     bases = [folder] if folder == _files.PARAMS else [folder, Path.cwd()]
     places = dict.fromkeys((base / file).resolve() for base in bases)
     found = [place for place in places if place.is_file()]
     if len(found) != 1:
         problem = "could be either of" if found else "is not at"
-        raise ValueError(f"the notebook {notebook!r} {problem} {' or '.join(map(str, places))}")
+        raise ValueError(f"the notebook {name!r} {problem} {' or '.join(map(str, places))}")
     return found[0]
+
+
+def _check_declared(names: list[str], notebooks: list[Notebook]) -> None:
+    known = dict.fromkeys([*(name for each in notebooks for name in each.defaults), *FOLDERS])
+    for name in names:
+        if name not in known and (name in OWN_DEFAULTS or len(known) == len(FOLDERS)):
+            raise ValueError(f"unknown parameter {name!r}: declare it in the `parameters` cell")
+    check_names("parameter", names, known)

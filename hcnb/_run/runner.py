@@ -1,296 +1,150 @@
-"""Hand the jobs that have to run to a Dask cluster, and report on them."""
+"""Run each job once those that it needs have ended, and report on them."""
 
-import csv
-import json
-import logging
 import os
 import shutil
-import subprocess
 import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import dask
-import nbformat
-from dask.system import CPU_COUNT
-from distributed import Client, Future, KilledWorker, LocalCluster, Security
-from distributed.system import MEMORY_LIMIT
+from filelock import FileLock, Timeout
 
+from hcnb import _files
 from hcnb._checks import one_line
-from hcnb._progress import format_duration
-from hcnb._run import worker
-from hcnb._run.grids import Combination
-from hcnb._run.jobs import Job, make_jobs
-from hcnb._run.locks import lock
-from hcnb._run.plan import Plan
-from hcnb._run.status import TO_RUN, JobStatus
-from hcnb._run.worker import Outcome, Task
-from hcnb.experiments._parameters import literals
+from hcnb._run import workers
+from hcnb._run.jobs import Job
+from hcnb._run.kernel import Task
+from hcnb.experiments import _data, _results
+from hcnb.experiments._figures import rebuild_index
+from hcnb.experiments._studies import selection
 
-_POLL_SECONDS = 0.25
-_LOG_SECONDS = 60  # of silence, before a line says what is still running
-_RESTART_SECONDS = 120  # for a local worker; a batch system may take hours to grant one
-_JOB_BYTES = 3 * 10**9  # a CIFAR-100 checkpoint, with its data
-_CONNECT_SECONDS = 10
-_LOCAL_CONFIG = {
-    # Otherwise the nannies would write their thread limits into this process's environment.
-    "distributed.nanny.pre-spawn-environ": {},
-    # The workers only wait for kernels, and watching themselves would take a tenth of a core each.
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "1s",
-    "distributed.admin.system-monitor.interval": "10s",
-    "distributed.admin.system-monitor.gil.enabled": False,
-}
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_SILENT_SECONDS = 60  # before a line says that the run goes on
 
 
-def list_jobs(plan: Plan) -> None:
-    statuses = JobStatus(threads_per_job()).of_all(make_jobs(plan))
-    for notebook, params in plan.items():
-        source = notebook.notebook if isinstance(notebook, Combination) else notebook
-        values = literals(params) if isinstance(source, str) else source.values(params)
-        print(f"{notebook}: {json.dumps(values, ensure_ascii=False)}")
-    for job, status in statuses.items():
-        print(f"{status:>10}  {job.name}")
-    print(f"{list(statuses.values()).count(TO_RUN)} of {len(statuses)} jobs would run")
-
-
-def run(plan: Plan, workers: int | None, scheduler: str | None) -> bool:
+def run(jobs: list[Job], count: int | None = None, scheduler: str | None = None) -> bool:
     """Returns whether every job succeeded."""
     started = time.monotonic()
-    jobs = make_jobs(plan)
-    run_id = f"hcnb-{uuid.uuid4().hex}"
+    pending = [job for job in jobs if not job.is_recorded]
+    count = count or workers.usual_workers([getattr(job.params, "device", "") for job in pending])
+    run_id = f"run-{uuid.uuid4().hex}"
     with ExitStack() as stack:
-        for folder in dict.fromkeys(job.home.resolve() for job in jobs):
-            stack.enter_context(lock(folder, run_id))
-        driver = _Driver(run_id, jobs)
-        pending = driver.pending()
-        if pending:
-            size = min(workers or usual_workers(pending), len(pending))
-            with connected(size, scheduler) as client:
-                driver.run(client, max_submitted=len(jobs) if scheduler else size)
-        counts = sorted(Counter(driver.statuses.values()).items())
-        summary = ", ".join(f"{count} {status}" for status, count in counts)
+        for home in {job.home.resolve() for job in jobs}:
+            stack.enter_context(_lock(home, run_id))
+        # The data is downloaded here and once: workers would race, and may have no network.
+        ours = [
+            job.params for job in pending if not job.whole and selection.of_notebook(job.params)
+        ]
+        for dataset, folder in dict.fromkeys((each.dataset, each.data_dir) for each in ours):
+            _data.on_disk(dataset, folder) or _data.download(dataset, folder)
+        with (
+            workers.cluster(scheduler, _say) if scheduler else workers.local(count, _say) as submit
+        ):
+            ended = _run_in_order(pending, submit, run_id)
+        statuses = Counter(ended.get(job, "recorded").partition(":")[0] for job in jobs)
+        summary = ", ".join(f"{number} {status}" for status, number in sorted(statuses.items()))
         print(f"{len(jobs)} jobs in {time.monotonic() - started:.0f} s: {summary}", flush=True)
-        for job, cause in driver.failures.items():
-            print(f"hcnb: {job.name} failed: {cause}", file=sys.stderr)
-        _index_figures(jobs)
-        _gather_results(driver.statuses)
-    return not driver.failures
-
-
-def _index_figures(jobs: list[Job]) -> None:
-    """Notebooks that ran at once may each have missed a figure of the other's."""
-    from hcnb.experiments._figures import rebuild_index  # Matplotlib, which a dry run spares
-
-    for folder in dict.fromkeys(job.parameters.output_dir.resolve() for job in jobs):
-        rebuild_index(folder)
-        for title, name in (("Figures", "figures"), ("Executed notebooks", "executed")):
-            if (folder / name).is_dir():
-                print(f"{title} are in {folder / name}")
-
-
-def _gather_results(statuses: Mapping[Job, str]) -> None:
-    """Write results.csv in each output folder, from the whole notebooks that are finished."""
-    from hcnb.experiments import _results  # pandas, which a dry run spares
-
-    rows_by_folder: dict[Path, list[dict[str, Any]]] = {}
-    for job, status in statuses.items():
-        rows = rows_by_folder.setdefault(job.results_folder.resolve(), [])
-        if not (job.whole and status in ("done", "up to date") and job.rows_file.is_file()):
-            continue
-        with job.rows_file.open(newline="", encoding="utf-8") as content:
-            rows += csv.DictReader(content)
-    for folder, rows in rows_by_folder.items():
-        _results.write_table(folder / _results.FILE_NAME, rows)
-        print(f"A row for each network is in {folder / _results.FILE_NAME}")
-
-
-class _Driver:
-    """Submits each job when those that it needs have ended, and prints what happens."""
-
-    def __init__(self, run_id: str, jobs: list[Job]) -> None:
-        self._run_id = run_id
-        self._status = JobStatus(threads_per_job())
-        self.statuses = self._status.of_all(jobs)
-        self.failures: dict[Job, str] = {}
-        self._ended = 0
-        self._printed_at = time.monotonic()
-        self._started_at: dict[str, float] = {}
-        self._deserted_at: float | None = None  # since when the scheduler has had no worker
-
-    def pending(self) -> list[Job]:
-        return [job for job, status in self.statuses.items() if status == TO_RUN]
-
-    def run(self, client: Client, max_submitted: int) -> None:
-        """Run the pending jobs, and give Dask at most `max_submitted` of them at a time.
-
-        Given all the jobs at once, Dask would share them out without knowing how long each takes.
-        """
-        client.subscribe_topic(self._run_id, self._on_log)
-        parts = [job for job in self.pending() if not job.whole]
-        # The shipped parameter files list the slowest notebook last.
-        # Reversing the notebooks starts that one first.
-        waiting = [*parts, *(job for job in reversed(self.statuses) if job.whole)]
-        futures: dict[Job, Future] = {}
-        while waiting or futures:
-            ended = [job for job, future in futures.items() if future.done()]
-            # A lost scheduler also ends every future.
-            # So check the cluster before any of these jobs is reported as failed.
-            self._check_cluster(client)
-            for job in ended:
-                self._end(job, _outcome(futures.pop(job)))
-            ready = (job for job in waiting if not any(map(job.needs, (*futures, *waiting))))
-            first = next(ready, None) if len(futures) < max_submitted else None
-            if first is None:
-                time.sleep(_POLL_SECONDS)
-                self._show_running(futures)
-                continue
-            waiting.remove(first)
-            task = self._task(first)
-            if task:
-                futures[first] = client.submit(worker.perform, task, key=f"hcnb-{uuid.uuid4().hex}")
-
-    def _task(self, job: Job) -> Task | None:
-        """None if the job turns out not to run."""
-        # A notebook that was up to date at the start may read a record that a part has since made.
-        if self.statuses[job] != TO_RUN and self._status.of(job) != TO_RUN:
-            return None
-        self.statuses[job] = TO_RUN
-        if job.whole and any(failed.family == job.family for failed in self.failures):
-            self._report(job, "not run", "not run, because one of its parts failed")
-            return None
-        try:
-            if not job.whole:
-                self._status.fetch(job)
-        except OSError as error:
-            self._end(job, Outcome(failure=one_line(error)))
-            return None
-        cells = nbformat.writes(job.cells())
-        status = self._status
-        return Task(job, cells, status.inputs(job), self._run_id, status.software, status.threads)
-
-    def _check_cluster(self, client: Client) -> None:
-        if client.status != "running":
-            raise OSError("the Dask scheduler has gone; the same command resumes from the cache")
-        if client.scheduler_info()["workers"]:
-            self._deserted_at = None
-        elif self._deserted_at is None:
-            self._deserted_at = time.monotonic()
-            self._print("The scheduler has no worker: waiting for one")
-        elif client.cluster and time.monotonic() - self._deserted_at > _RESTART_SECONDS:
-            raise OSError("the local workers died, and did not start again")
-
-    def _on_log(self, event: tuple[float, tuple[str, str | None]]) -> None:
-        """A worker sends a job's name with each of its warnings, and with None as it starts."""
-        _time, (name, text) = event
-        if text is None:
-            self._started_at[name] = time.monotonic()
-            self._print(f"      {name}: started")
-        elif text.strip():
-            print(f"{name}: {text.strip()}", file=sys.stderr)
-
-    def _show_running(self, futures: Mapping[Job, Future]) -> None:
-        now = time.monotonic()
-        started = self._started_at
-        names = [job.name for job in futures if job.name in started]
-        if names and now - self._printed_at > _LOG_SECONDS:
-            times = (
-                f"{name}: running for {format_duration(now - started[name])}" for name in names
-            )
-            self._print(f"      {'; '.join(times)}")
-
-    def _end(self, job: Job, outcome: Outcome) -> None:
-        if outcome.failure:
-            self.failures[job] = outcome.failure
-            self._report(job, "failed", f"failed: {outcome.failure}")
-        else:
-            self._report(job, "done", f"done in {outcome.seconds:.0f} s")
-
-    def _report(self, job: Job, status: str, text: str) -> None:
-        self.statuses[job] = status
-        self._ended += 1
-        total = self._ended + len(self.pending())
-        self._print(f"[{self._ended}/{total}] {job.name}: {text}")
-
-    def _print(self, line: str) -> None:
-        print(f"{line}\n", end="", flush=True)  # one write, because two threads print
-        self._printed_at = time.monotonic()
-
-
-def _outcome(future: Future) -> Outcome:
-    try:
-        return future.result()
-    except KilledWorker:
-        return Outcome(failure="each worker that took it died; a rerun resumes it")
-    except Exception as error:  # whatever a worker or the scheduler raises fails this job alone
-        return Outcome(failure=one_line(f"{type(error).__name__}: {error}"))
-
-
-def threads_per_job() -> int:
-    """It never depends on the workers, because sums round differently with more threads."""
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(given)) if given.isdecimal() else 1
-
-
-def usual_workers(pending: Sequence[Job]) -> int:
-    """As many as the cores and the memory allow; one, if they would train on one GPU."""
-    devices = {getattr(job.parameters, "device", "cpu") for job in pending}
-    names_a_gpu = any(device.startswith("cuda") for device in devices)
-    if names_a_gpu or ("auto" in devices and _torch_finds_a_gpu()):
-        return 1
-    return max(1, min(CPU_COUNT // threads_per_job(), MEMORY_LIMIT // _JOB_BYTES))
-
-
-def _torch_finds_a_gpu() -> bool:
-    """Loading torch takes seconds, so it is asked only where there is a sign of a driver."""
-    if not (shutil.which("nvidia-smi") or any(Path(file).exists() for file in _GPU_DRIVERS)):
-        return False
-    question = "import torch; print(torch.cuda.is_available())"
-    answer = subprocess.run([sys.executable, "-c", question], capture_output=True, text=True)
-    return answer.stdout.endswith("True\n")
+        for job, status in ended.items():
+            if status.startswith("failed"):
+                print(f"hcnb: {job.name} {status}", file=sys.stderr)
+        _gather([job for job in jobs if job.whole], ended, run_id)
+    return statuses.keys() <= {"done", "recorded"}
 
 
 @contextmanager
-def connected(workers: int, scheduler: str | None) -> Iterator[Client]:
-    with ExitStack() as stack:
-        # Dask logs a traceback for each fault, which the run reports in one line.
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.CRITICAL)
-        if scheduler is not None:
-            yield stack.enter_context(_reach(scheduler))
-            return
-        stack.enter_context(dask.config.set(_LOCAL_CONFIG))
-        cluster = stack.enter_context(_local(workers))
-        yield stack.enter_context(Client(cluster, set_as_default=False))
-
-
-def _local(workers: int) -> LocalCluster:
+def _lock(home: Path, run_id: str) -> Iterator[None]:
+    """The system frees the lock when its process ends, so a killed run leaves none."""
+    folder = home / "cache" / "jobs"
     try:
-        return LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # it serves HTTP regardless
-            memory_limit=0,  # the memory is the kernels', which Dask does not see
-            silence_logs=logging.CRITICAL,
-            preload=[worker.__name__],
-        )
-    except RuntimeError as error:
-        raise OSError(f"the local Dask cluster did not start ({error})") from None
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / "lock").acquire(timeout=0)
+    except Timeout:
+        raise OSError(f"another `hcnb run` is using {home}: wait, or pass another --out") from None
+    except OSError as error:
+        raise OSError(f"cannot write to {home}: {error.strerror}") from None
+    with held:
+        _files.remove_abandoned_files(home)
+        (folder / run_id).mkdir()
+        try:
+            yield
+        finally:
+            for each in folder.glob("run-*"):  # a killed run has left its folder too
+                shutil.rmtree(each, ignore_errors=True)
 
 
-def _reach(scheduler: str) -> Client:
-    try:
-        is_secure = scheduler.startswith(("tls://", "wss://"))
-        if is_secure and not Security().get_connection_args("client")["ssl_context"]:
-            raise ValueError("distributed.comm.tls is not set in Dask's configuration")
-        return Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise OSError(f"no Dask scheduler answers at {scheduler!r} ({error})") from None
+def _run_in_order(jobs: list[Job], submit: workers.Submit, run_id: str) -> dict[Job, str]:
+    """Returns how each job ended."""
+    ended: dict[Job, str] = {}
+    running: dict[Future[float], Job] = {}
+    unfinished = set(jobs)
+    waiting = list(jobs)
+
+    def end(job: Job, status: str, detail: str = "") -> None:
+        ended[job] = status
+        unfinished.remove(job)
+        print(f"[{len(ended)}/{len(jobs)}] {job.name}: {status}{detail}\n", end="", flush=True)
+
+    while unfinished:
+        for job in [job for job in waiting if unfinished.isdisjoint((*job.needs, *job.after))]:
+            waiting.remove(job)
+            if all(ended.get(part, "done") == "done" for part in job.needs):
+                running[submit(_task(job, run_id))] = job
+            else:
+                end(job, "not run", ", because a part that it needs failed")
+        done, _ = wait(running, _SILENT_SECONDS, FIRST_COMPLETED)
+        if running and not done:
+            print(f"      {len(unfinished)} jobs are still running or waiting", flush=True)
+        for future in done:
+            if future.cancelled():
+                raise OSError("the Dask scheduler has gone; the same command resumes")
+            if future.exception():
+                end(running.pop(future), f"failed: {one_line(future.exception())}")
+            else:
+                end(running.pop(future), "done", f" in {future.result():.0f} s")
+    return ended
+
+
+def _say(name: str, text: str | None) -> None:
+    """Several threads call this, so each line is one write."""
+    if text is None:
+        print(f"      {name}: started\n", end="", flush=True)
+    elif text.strip():
+        print(f"{name}: {text.strip()}\n", end="", file=sys.stderr)
+
+
+def _task(job: Job, run_id: str) -> Task:
+    variables = dict.fromkeys(_THREAD_LIMITS, str(workers.threads_per_job())) | {
+        "TQDM_DISABLE": "1",
+        _files.RUN_FOLDER: str(_rows_file(job, run_id).parent),
+        _files.JOB_ROWS: str(_rows_file(job, run_id)),
+        _files.SHARED_CACHE: str(job.home / "cache"),
+        # A user's notebook need not declare these two as parameters.
+        "_HCNB_OUTPUT_DIR": str(job.params.output_dir),
+        "HCNB_DATA": str(getattr(job.params, "data_dir", None) or ""),
+    }
+    if job.remake:
+        variables[_files.REMAKE] = "1"
+    if "PYTHONHASHSEED" in os.environ:  # a Dask worker has set its own
+        variables["PYTHONHASHSEED"] = os.environ["PYTHONHASHSEED"]
+    build = partial(job.notebook.to_execute, job.values, job.whole)
+    working_dir = job.notebook.file.parent if job.notebook.file else None
+    return Task(job.name, build, job.executed, variables, working_dir)
+
+
+def _rows_file(job: Job, run_id: str) -> Path:
+    return job.home / "cache" / "jobs" / run_id / f"{job.name}.csv"
+
+
+def _gather(wholes: list[Job], ended: dict[Job, str], run_id: str) -> None:
+    for folder in dict.fromkeys(job.params.output_dir for job in wholes):
+        rebuild_index(folder)  # notebooks that ran at once may each have missed a figure
+        print(f"The figures and the executed notebooks are in {folder}")
+    for top in dict.fromkeys(job.top for job in wholes):
+        done = [job for job in wholes if job.top == top and ended[job] == "done"]
+        _results.gather(top / _results.FILE_NAME, [_rows_file(job, run_id) for job in done])
+        print(f"A row for each network is in {top / _results.FILE_NAME}")

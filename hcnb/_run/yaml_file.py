@@ -8,9 +8,8 @@ from typing import Any, ClassVar
 import yaml
 
 from hcnb._checks import brief
-from hcnb.experiments._spelling import check_thousands
 
-_NULL_TAG = "tag:yaml.org,2002:null"
+_TAG = "tag:yaml.org,2002:"
 _MAX_BYTES = 100_000
 _MAX_DEPTH = 10
 
@@ -19,6 +18,14 @@ class TypedList(list[Any]):
     """A list that remembers how it was typed, which tells [1,500] from [1, 500]."""
 
     text = ""
+
+
+class Quoted(str):
+    """A text in quotes, which tells "007" from 7."""
+
+
+class Template(dict[str, Any]):
+    """A mapping that `<<` merges into another. Its own name need not be a parameter."""
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -49,36 +56,40 @@ def as_mapping(what: str, content: object) -> dict[str, Any]:
 class _TextLoader(yaml.SafeLoader):
     """Refuses a repeated key, and leaves scalars as text: YAML reads 010 as 8 and `no` as false."""
 
-    yaml_implicit_resolvers: ClassVar = {
-        first: [(tag, pattern) for tag, pattern in resolvers if tag == _NULL_TAG]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+    yaml_implicit_resolvers: ClassVar[dict] = {}
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         names = set()
         for key, value in node.value:
             name = brief(repr(key.value))
             if name in names:
                 raise _problem(key, f"the key {name} is repeated")
             names.add(name)
-            if key.value == "checkpoints" and getattr(value, "flow_style", False):
-                check_thousands(key.value, _text_of(value))
-        return super().construct_mapping(node, deep)
+            if key.tag == f"{_TAG}merge":
+                for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged.tag = "!template"
+        return node
+
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return Quoted(node.value) if node.style else node.value
 
     def construct_list(self, node: yaml.SequenceNode) -> TypedList:
         values = TypedList(self.construct_sequence(node, deep=True))
-        values.text = _text_of(node) if node.flow_style else ""
+        if node.flow_style:  # parsing forgets the spaces
+            typed = node.start_mark.buffer[node.start_mark.index : node.end_mark.index]
+            values.text = re.sub("#.*", "", typed)
         return values
 
-
-def _text_of(node: yaml.Node) -> str:
-    """As it was typed, without comments. Parsing forgets the spaces."""
-    typed = node.start_mark.buffer[node.start_mark.index : node.end_mark.index]
-    return re.sub("#.*", "", typed)
+    def construct_template(self, node: yaml.MappingNode) -> Template:
+        return Template(self.construct_mapping(node, deep=True))
 
 
-_TextLoader.add_constructor("tag:yaml.org,2002:seq", _TextLoader.construct_list)
-_TextLoader.add_implicit_resolver(_NULL_TAG, re.compile("None$"), "N")
+_TextLoader.add_constructor(f"{_TAG}str", _TextLoader.construct_text)
+_TextLoader.add_constructor(f"{_TAG}seq", _TextLoader.construct_list)
+_TextLoader.add_constructor("!template", _TextLoader.construct_template)
+_TextLoader.add_implicit_resolver(f"{_TAG}null", re.compile("(~|null|Null|NULL|None|)$"), None)
+_TextLoader.add_implicit_resolver(f"{_TAG}merge", re.compile("<<$"), "<")
 
 
 def _problem(place: yaml.Node | yaml.Event, text: str) -> yaml.MarkedYAMLError:

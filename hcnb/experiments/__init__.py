@@ -21,6 +21,7 @@ if _TYPE_CHECKING:
     from hcnb.experiments._pipeline import train_mlp as train_mlp
     from hcnb.experiments._pipeline import train_muscle as train_muscle
     from hcnb.experiments._replays import replay_audits as replay_audits
+    from hcnb.experiments._runs import read_runs as read_runs
     from hcnb.experiments._tables import add_bounds as add_bounds
     from hcnb.experiments._tables import paper_scale as paper_scale
     from hcnb.experiments._tables import risks as risks

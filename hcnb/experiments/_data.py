@@ -3,7 +3,9 @@
 import gzip
 import hashlib
 import http.client
+import os
 import pickle
+import socket
 import tarfile
 import tempfile
 import zlib
@@ -28,6 +30,8 @@ _IDX_FILES = {
     "x_test": "t10k-images-idx3-ubyte",
     "y_test": "t10k-labels-idx1-ubyte",
 }
+_OWN_DATA = f"((x_train, y_train), (x_test, y_test)), or a dict or .npz file with {', '.join(KEYS)}"
+_SILENT_SECONDS = 30  # after which a download gives up on a server
 _NUMBERS = "biuf"  # the kinds of dtype: bool, signed, unsigned and float
 _CIFAR_FOLDER = "cifar-100-python"
 _CIFAR_ARCHIVE = "cifar-100-python.tar.gz"
@@ -91,6 +95,12 @@ class Images:
 def official_digest(kind: str) -> str:
     """Of the data that a download would bring."""
     return _with_task(kind, _OFFICIAL_IMAGES[kind])
+
+
+def expected_digest(dataset: str, data_dir: Path | None) -> str:
+    """Of the data that a run would use, whether it is on disk or has yet to be downloaded."""
+    data = on_disk(dataset, data_dir)
+    return data.digest if data else official_digest(dataset)
 
 
 def _with_task(kind: str, digest: str) -> str:
@@ -162,6 +172,8 @@ def download(dataset: str, data_dir: Path | None) -> Images:
         title = "CIFAR-100"
         target = folder
         names = [_CIFAR_ARCHIVE]
+    usual_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_SILENT_SECONDS)  # torchvision takes no timeout of its own
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
@@ -180,6 +192,8 @@ def download(dataset: str, data_dir: Path | None) -> Images:
             f"{target}, or set data_dir (--data, HCNB_DATA) to a folder with a Keras-style "
             f"{dataset}.npz"
         ) from None
+    finally:
+        socket.setdefaulttimeout(usual_timeout)
     found = on_disk(dataset, folder)
     assert found is not None
     return found
@@ -268,6 +282,34 @@ def _unpickle(parts: Mapping[str, bytes], source: Path) -> Images:
 
 def _damaged(source: Path) -> ValueError:
     return ValueError(f"{source} is damaged: replace it, or delete it to download it")
+
+
+def read_own_data(data: Any) -> tuple[tuple[np.ndarray, np.ndarray], int]:
+    """A user's full sample as (inputs, labels), and the size of its training set."""
+    if isinstance(data, Images):
+        return data.full, data.training_points
+    source = "data"
+    if isinstance(data, str | os.PathLike):
+        source = os.fspath(data)
+        data = read_arrays(Path(data).expanduser())
+    match data:
+        case [[x_train, y_train], [x_test, y_test]]:
+            data = dict(zip(KEYS, (x_train, y_train, x_test, y_test), strict=True))
+    if not isinstance(data, Mapping):
+        raise ValueError(f"data must be {_OWN_DATA}, and this {type(data).__name__} is not")
+    train, test = checked_splits(data, source).values()
+    if train.x.shape[1:] != test.x.shape[1:]:
+        raise ValueError(
+            f"{source}: x_train has shape {train.x.shape}, and x_test {test.x.shape}: their rows "
+            "must have the same shape"
+        )
+    inputs = np.concatenate([train.x, test.x])
+    if inputs.dtype.kind == "f":
+        inputs = inputs.astype(np.float32, copy=False)
+    if not np.isfinite(inputs).all():
+        raise ValueError(f"{source} has inputs that are NaN or infinite: fill or drop them")
+    labels = np.concatenate([train.y, test.y])
+    return (inputs, labels), len(train.y)
 
 
 def checked_splits(arrays: Mapping[str, Any], source: object) -> dict[str, Split]:

@@ -21,6 +21,7 @@ from hcnb._files import atomic_write, write_text
 from hcnb.experiments._data import Images
 from hcnb.experiments._namespace import own_values
 from hcnb.experiments._parameters import Parameters, literals
+from hcnb.experiments._results import OWN_COLUMNS
 
 # Several curves nearly coincide, so their markers nest.
 _STYLES: dict[str, dict[str, Any]] = {
@@ -31,6 +32,8 @@ _STYLES: dict[str, dict[str, Any]] = {
     "direct": {"color": "k", "marker": "D", "markersize": 7, "fillstyle": "none", "lw": 0.8},
     "EER": {"color": "C2", "marker": "o", "markersize": 4, "linestyle": "--"},
 }
+_LINES = ("-", "--", ":", "-.")  # one for each combination of the settings
+_SETTINGS = ("dataset", "key", "epochs", "sigma", "draws", "delta", "depth", "width", "batch")
 _IMAGES_PER_ROW = 8
 _MAX_IMAGES = 24
 _MAX_TICKS = 7
@@ -45,6 +48,7 @@ def plot_bounds(
     """Draw each bound in a table against a logarithmic x.
 
     With several seeds, a curve is their mean, and a band around it shows their range.
+    Runs that differ in another setting, such as `sigma`, get curves of their own.
 
     Parameters
     ----------
@@ -63,22 +67,53 @@ def plot_bounds(
     >>> axes.lines[0].get_label()
     'EER'
     """
-    has_several_seeds = "seed" in table and table["seed"].nunique() > 1
-    for name, style in _STYLES.items():
-        if name not in table:
-            continue
-        if has_several_seeds:
-            spread = table.groupby(x)[name].agg(["mean", "min", "max"])
-            axes.plot(spread.index, spread["mean"], label=name, **style)
-            band = {"color": style["color"], "alpha": 0.2, "linewidth": 0}
-            axes.fill_between(spread.index, spread["min"], spread["max"], **band)
-        else:
-            axes.plot(table[x], table[name], label=name, **style)
+    groups = _by_settings(table, x)
+    for (settings, runs), line in zip(groups.items(), _LINES, strict=False):
+        for name, style in _STYLES.items():
+            if name in table and len(groups) == 1:
+                _plot_curve(axes, runs, x, name, style | {"label": name})
+            elif name in table:
+                _plot_curve(
+                    axes, runs, x, name, style | {"label": f"{name}, {settings}", "linestyle": line}
+                )
     if reported is not None:
         _mark_reported(axes, reported)
     _log_axis(axes, table[x])
     axes.set_ylabel("0-1 risk")
     axes.grid(axis="y", alpha=0.3)
+
+
+def _by_settings(table: pd.DataFrame, x: str) -> dict[str, pd.DataFrame]:
+    """The rows that may be joined in one curve, under the settings that set them apart."""
+    names = [*_SETTINGS, *table.attrs.get(OWN_COLUMNS, ())]
+    texts = table.filter(names).drop(columns=x, errors="ignore").map(str)
+    varied = [name for name in texts if texts[name].nunique() > 1]
+    if not varied and x == "labels" and "data_digest" in table:  # other data, or another function
+        texts["data_digest"] = table.data_digest.str[:8]
+        varied = ["data_digest"]
+    labels = [", ".join(f"{name} = {row[name]}" for name in varied) for _, row in texts.iterrows()]
+    groups = dict(list(table.groupby(np.array(labels), sort=False)))
+    if len(groups) > len(_LINES):
+        raise ValueError(
+            f"the table has {len(groups)} combinations of {', '.join(varied)}, and a plot takes "
+            f"at most {len(_LINES)}: select some of its rows"
+        )
+    if any(runs.filter([x, "seed"]).duplicated().any() for runs in groups.values()):
+        raise ValueError(
+            f"the table has several runs with the same {x} and seed: select one of each"
+        )
+    return groups
+
+
+def _plot_curve(axes: Axes, runs: pd.DataFrame, x: str, name: str, style: dict[str, Any]) -> None:
+    style = style | {"label": style["label"].replace("$", r"\$")}  # a user's text is not TeX
+    if "seed" in runs and runs["seed"].nunique() > 1:
+        spread = runs.groupby(x)[name].agg(["mean", "min", "max"])
+        axes.plot(spread.index, spread["mean"], **style)
+        band = {"color": style["color"], "alpha": 0.2, "linewidth": 0}
+        axes.fill_between(spread.index, spread["min"], spread["max"], **band)
+    else:
+        axes.plot(runs[x], runs[name], **style)
 
 
 def _mark_reported(axes: Axes, reported: pd.DataFrame) -> None:

@@ -5,7 +5,7 @@ The defaults of the shipped notebooks are in the notebooks themselves.
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, make_dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from hcnb import _files
 from hcnb._checks import MAX_DRAWS, non_negative, one_of, probability, refuse
 from hcnb.experiments._settings import PAPER_CHECKPOINTS, PROFILES, Recipe
 from hcnb.experiments._spelling import (
+    check_decimal_comma,
     check_thousands,
     count,
     flag,
@@ -71,11 +72,17 @@ class Parameters:
 Reader = Callable[[str, Any], Any]
 
 
+def _choice(name: str, value: object, choices: Collection[str]) -> str:
+    return one_of(name, value.lower() if isinstance(value, str) else value, choices)
+
+
 def _non_negative(name: str, value: object) -> float:
+    check_decimal_comma(name, value)
     return non_negative(name, number(value))
 
 
 def _probability(name: str, value: object) -> float:
+    check_decimal_comma(name, value)
     return probability(name, number(value))
 
 
@@ -94,16 +101,16 @@ def _seeds(name: str, value: object) -> tuple[int, ...]:
 
 def _studies(name: str, value: object) -> tuple[str, ...]:
     known = (*ABLATIONS, "claims")  # "claims" selects no study
-    asked = [one_of(name, study, ("all", *known)) for study in items(value)]
+    asked = [_choice(name, study, ("all", *known)) for study in items(value)]
     if "all" in asked or not asked:
         return known
     return tuple(study for study in known if study in asked)
 
 
 def _device(name: str, value: object) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(value)):
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(value).lower()):
         raise refuse(name, value, "'auto', 'cpu', 'cuda' or 'cuda:N'")
-    return str(value)
+    return str(value).lower()
 
 
 def data_folder(value: object) -> Path | None:
@@ -121,9 +128,8 @@ def _or_none(reader: Reader) -> Reader:
     return lambda name, value: None if value in (None, "") else reader(name, value)
 
 
-# The order of the names is part of a user's fingerprint.
 _EXPERIMENT: dict[str, Reader] = {
-    "dataset": partial(one_of, choices=("mnist-5k", "mnist")),
+    "dataset": partial(_choice, choices=("mnist-5k", "mnist")),
     "checkpoints": _checkpoints,
     "sigma": _non_negative,
     "draws": partial(count, maximum=MAX_DRAWS),
@@ -146,9 +152,9 @@ SHIPPED: dict[str, dict[str, Reader]] = {
     # Whatever is None takes the profile's value.
     "cifar100": {
         **_EXPERIMENT,
-        "dataset": partial(one_of, choices=("cifar100",)),
+        "dataset": partial(_choice, choices=("cifar100",)),
         "epochs": _or_none(_EXPERIMENT["epochs"]),
-        "profile": partial(one_of, choices=PROFILES),
+        "profile": partial(_choice, choices=PROFILES),
         "pseudo_weight": _or_none(_non_negative),
         "information_weight": _or_none(_non_negative),
         "consistency_weight": _or_none(_non_negative),

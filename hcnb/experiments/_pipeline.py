@@ -24,6 +24,7 @@ from hcnb.experiments._cache import stage
 from hcnb.experiments._data import Images
 from hcnb.experiments._own import OwnExperiment
 from hcnb.experiments._parameters import Parameters, check_checkpoint
+from hcnb.experiments._provenance import provenance
 from hcnb.experiments._records import Pool, Record
 from hcnb.experiments._settings import (
     AUDITED_LABELS,
@@ -44,7 +45,8 @@ class Trained:
     train: tuple[Tensor, Tensor]
     labelled: np.ndarray  # where the training points are in the full sample
     history: pd.DataFrame | None = None  # MUSCLE's terms at each step
-    _code: str = ""  # a digest of a user's own network, whose `forward` no weight shows
+    # Stands for a user's own `forward`, which no weight shows. With None, no later stage is cached.
+    _name: str | None = ""
 
 
 def train_mlp(
@@ -138,8 +140,8 @@ def train_checkpoint(data: Source, settings: Settings, params: Parameters) -> Tr
     seed = settings.seed
     if isinstance(data, OwnExperiment):
         train, labelled = labelled_points(data.full, data.training_points, labels, seed)
-        model = data.trained_network(train, seed, pick_device(params.device), params)
-        return Trained(model, train, labelled, _code=data.code_digest)
+        model, name = data.trained_network(train, seed, pick_device(params.device))
+        return Trained(model, train, labelled, _name=name)
     if settings.recipe:
         return train_muscle(data, labels, params, seed, **vars(settings.recipe))
     shape = settings.variant or Variant()
@@ -181,8 +183,8 @@ def compute_record(data: Source, settings: Settings, params: Parameters) -> tupl
     first = data.training_points if is_test_only else 0
     points = data.full[0][first:], data.full[1][first:]
     method = "screened" if settings.draws > 1 else "plain"  # a screen costs more than one pass
-    inputs = _identity(trained), data._full_digest, first, settings.sigma, settings.seed, method
-    snapshot = stage(params, "losses", (compute_record, _posterior), *inputs)
+    inputs = data._full_digest, first, settings.sigma, settings.seed, method
+    snapshot = _later_stage(trained, params, "losses", (compute_record, _posterior), *inputs)
     matrix = resumable_loss_matrix(
         posterior, points, settings.draws, settings.seed, method, snapshot
     )
@@ -199,15 +201,19 @@ def compute_record(data: Source, settings: Settings, params: Parameters) -> tupl
     }
     device = device_of(trained.model)
     kept_pool = None if settings.variant else pool
-    record = Record(settings, matrix, network, runtime.environment(device), kept_pool)
+    record = Record(settings, matrix, network, provenance(device), kept_pool)
     return record, snapshot.advanced
 
 
-def _identity(trained: Trained) -> tuple[str, ...]:
-    """What names the later stages: the network itself, however it was made."""
+def _later_stage(
+    trained: Trained, params: Parameters, name: str, code: tuple[Any, ...], *inputs: object
+) -> Snapshot:
+    """A stage after training is named by the network itself, however that was made."""
+    if trained._name is None:
+        return Snapshot()
     tensors = *trained.model.state_dict().values(), *trained.train
-    structure = repr(trained.model) + trained._code
-    return structure, runtime.digest(tensors), device_of(trained.model).type
+    network = repr(trained.model), trained._name, runtime.digest(tensors)
+    return stage(params, name, code, network, device_of(trained.model).type, *inputs)
 
 
 def cached_hessian(trained: Trained, params: Parameters) -> dict[str, Tensor]:
@@ -215,7 +221,7 @@ def cached_hessian(trained: Trained, params: Parameters) -> dict[str, Tensor]:
         hessian = diagonal_hessian(trained.model, trained.train)
         return {name: diagonal.cpu().numpy() for name, diagonal in hessian.items()}
 
-    snapshot = stage(params, "hessian", (cached_hessian, _posterior), _identity(trained))
+    snapshot = _later_stage(trained, params, "hessian", (cached_hessian, _posterior))
     return {name: torch.from_numpy(array) for name, array in snapshot.load_or(compute).items()}
 
 
@@ -225,7 +231,7 @@ def _pool(trained: Trained, data: Source, settings: Settings, params: Parameters
         return {"wrong": predicted.margins <= 0, **predicted._asdict()}
 
     code = _pool, predictions, _posterior
-    found = stage(params, "pool", code, _identity(trained), data._full_digest).load_or(compute)
+    found = _later_stage(trained, params, "pool", code, data._full_digest).load_or(compute)
     labelled = np.isin(np.arange(len(data.full[1])), trained.labelled)
     confidence = found["confidence"].astype(np.float16)  # precise enough to rank the points
     pool = Pool(confidence, found["wrong"], labelled)

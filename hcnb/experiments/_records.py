@@ -1,8 +1,10 @@
 """The stored formats of the experiments: records, studies and results. See docs/formats.md."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import math
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +22,18 @@ from hcnb._files import (
     write_arrays,
     write_text,
 )
-from hcnb.experiments._settings import PRETRAINED_DIGESTS, Recipe, RecordKey, Settings, Variant
+from hcnb.experiments._settings import Recipe, RecordKey, Settings, Variant
 
 FORMAT = "hcnb-record"
-VERSION = 4
+VERSION = 5
 _FIRST_VERSION_WITH_CHECKSUM = 4
-_STUDY_FORMAT = "hcnb-study"
-_STUDY_VERSION = 1
-_RESULT_FORMAT = "hcnb-result"
+STUDY_FORMAT = "hcnb-study"
+_STUDY_VERSION = 2
+RESULT_FORMAT = "hcnb-result"
 _RESULT_VERSION = 2
 _RESULT_VERSION_WITH_PARAMETERS = 3
+DOCUMENTS = {STUDY_FORMAT: _STUDY_VERSION, RESULT_FORMAT: _RESULT_VERSION_WITH_PARAMETERS}
+_ROUNDING = 1e-9  # processors differ by less than this in the bounds of one record
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +48,15 @@ class Pool:
 
 @dataclass(frozen=True, eq=False)
 class Record:
+    """One trained network's loss matrix, with its settings and what made it."""
+
     settings: Settings
     matrix: LossMatrix
     network: dict[str, float]  # errors and curvature of the trained, unperturbed network
     environment: dict[str, str]
     pool: Pool | None = None  # version 1 and variants have none
+    key: str | None = None  # that the user passed to `sweep`
+    parameters: dict[str, Any] = field(default_factory=dict)  # of the user's own
 
     def write(self, path: Path) -> None:
         matrix = self.matrix
@@ -60,6 +68,8 @@ class Record:
             "audit_size": matrix.audit_size,
             "network": self.network,
             "environment": self.environment,
+            "key": self.key,
+            "parameters": self.parameters,
         }
         arrays = {
             "header": np.array(json.dumps(header)),
@@ -86,6 +96,8 @@ class Measurements:
     settings: Settings
     values: dict[str, Any]
     environment: dict[str, str]
+    key: str | None = None  # that the user passed to `study`
+    parameters: dict[str, Any] = field(default_factory=dict)  # of the user's own
 
     def write(self, path: Path) -> None:
         content = {
@@ -93,37 +105,45 @@ class Measurements:
             "settings": self.settings.as_dict(),
             "measurements": self.values,
             "environment": self.environment,
+            "key": self.key,
+            "parameters": self.parameters,
         }
-        dump_document(_STUDY_FORMAT, _STUDY_VERSION, content, path)
+        dump_document(STUDY_FORMAT, _STUDY_VERSION, content, path)
 
 
-def stored_files(key: RecordKey, output_dir: Path) -> Iterator[Path]:
-    """The record's file in the output folder, and then the shipped one, where they exist."""
-    for folder in (output_dir / "records", _files.RECORDS):
-        file = folder / key.file_name
-        try:
-            file.open("rb").close()  # `hcnb run` sees this attempt, and would not see `exists`
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        yield file
+def new_file(key: RecordKey, output_dir: Path) -> Path:
+    """Where a run's record is written. Nothing in runs/ is reused, or counts as progress."""
+    is_always_live = key.settings.dataset == "mnist-5k"
+    return output_dir / ("runs" if is_always_live else "records") / key.file_name
 
 
-def has_records(digest: str, output_dir: Path) -> bool:
-    """Whether a user's experiment or study has any record under this digest."""
-    if digest in PRETRAINED_DIGESTS.values():
-        return True
-    return any((output_dir / "records").glob(f"*_{digest[:8]}_labels*"))
+def stored_files(key: RecordKey, output_dir: Path, remake: bool = False) -> list[Path]:
+    """The record's file in the output folder, and then the committed one, where they exist.
+
+    A run that remakes the committed records reads only those of the pretrained network.
+    """
+    files = [output_dir / "records" / key.file_name]
+    if key.settings.dataset == "pretrained" or not (remake or _files.REMAKE in os.environ):
+        files.append(_files.RECORDS / key.file_name)
+    return [file for file in files if file.is_file()]
 
 
-def read_stored(key: RecordKey, output_dir: Path) -> Iterator[Record | Measurements]:
-    for path in stored_files(key, output_dir):
-        try:
-            stored = _read_measurements(path) if key.kind else read_record(path)
-        except ValueError as error:
-            raise ValueError(f"{error}. To remake it, delete it or set recompute") from None
-        if RecordKey(stored.settings, getattr(stored, "study", None)) != key:
-            raise ValueError(f"{path} was made with other settings: {stored.settings}")
-        yield stored
+def keep_copy(key: RecordKey, output_dir: Path) -> None:
+    """After a sweep has used a committed record, `read_runs` needs it in the output folder."""
+    file = stored_files(key, output_dir)[0]
+    if file.parent != output_dir / "records":
+        with _files.atomic_write(output_dir / "runs" / file.name) as copy:
+            copy.write(file.read_bytes())
+
+
+def read_stored(file: Path, key: RecordKey) -> Record | Measurements:
+    try:
+        stored = read_measurements(file) if key.kind else read_record(file)
+    except ValueError as error:
+        raise ValueError(f"{error}. To remake it, delete it or set recompute") from None
+    if RecordKey(stored.settings, getattr(stored, "study", None)) != key:
+        raise ValueError(f"{file} was made with other settings: {stored.settings}")
+    return stored
 
 
 def write_result(
@@ -135,7 +155,7 @@ def write_result(
 ) -> None:
     """`own` holds a user's own parameters. Only a result that has some needs version 3."""
     result = {
-        "format": _RESULT_FORMAT,
+        "format": RESULT_FORMAT,
         "version": _RESULT_VERSION,
         "settings": record.settings.as_dict(),
         "delta": delta,
@@ -148,14 +168,34 @@ def write_result(
     }
     if own:
         result |= {"version": _RESULT_VERSION_WITH_PARAMETERS, "parameters": own}
-    name = f"{record.settings.stem}_delta{delta!r}.json"
-    write_text(output_dir / "results" / name, json.dumps(result, indent=2) + "\n")
+    file = output_dir / "results" / f"{record.settings.stem}_delta{delta!r}.json"
+    with suppress(OSError, ValueError):
+        if _agree(json.loads(file.read_bytes()), result):
+            return  # or every other processor would rewrite the committed results
+    write_text(file, json.dumps(result, indent=2) + "\n")
 
 
-def _read_measurements(path: Path) -> Measurements:
-    content = parse_document(path, {_STUDY_FORMAT: _STUDY_VERSION})
-    settings = _settings(**content["settings"])
-    return Measurements(content["study"], settings, content["measurements"], content["environment"])
+def _agree(old: Any, new: Any) -> bool:
+    """Whether two results differ only by rounding."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_agree(old[name], new[name]) for name in new)
+    if isinstance(old, float) and isinstance(new, float):
+        return math.isclose(old, new, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+    return old == new
+
+
+def read_measurements(path: Path) -> Measurements:
+    return measurements_of(parse_document(path, {STUDY_FORMAT: _STUDY_VERSION}))
+
+
+def measurements_of(content: dict[str, Any]) -> Measurements:
+    groups = _settings(**content["settings"]), content["measurements"], content["environment"]
+    return Measurements(content["study"], *groups, *_own_fields(content))
+
+
+def _own_fields(content: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """Records before version 5, and studies before version 2, have neither."""
+    return content.get("key"), content.get("parameters", {})
 
 
 def _checksum(arrays: Arrays) -> str:
@@ -174,7 +214,8 @@ def read_record(path: Path) -> Record:
             settings = _settings(**header["settings"])
             matrix = _matrix(arrays, header, settings.draws)
             pool = _pool(arrays, header["points"])
-            return Record(settings, matrix, header["network"], header["environment"], pool)
+            groups = header["network"], header["environment"]
+            return Record(settings, matrix, *groups, pool, *_own_fields(header))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not an hcnb record ({error})") from None
     raise ValueError(

@@ -9,7 +9,7 @@ from scipy.special import expit
 from hcnb._checks import one_of
 from hcnb._labels.plan import plan_audit
 from hcnb.experiments._parameters import Parameters
-from hcnb.experiments._records import Pool, Record, read_stored
+from hcnb.experiments._records import Pool, Record, read_stored, stored_files
 from hcnb.experiments._settings import AUDITED_LABELS, RecordKey
 from hcnb.experiments._studies.lookup import missing_record, paper_settings
 from hcnb.experiments._studies.table import PAPER_SCALE
@@ -52,7 +52,8 @@ def paper_pool(dataset: str, params: Parameters) -> Pool:
     on_our_data = [name for name, entry in PAPER_SCALE.items() if entry.digest is None]
     runs = paper_settings(one_of("dataset", dataset, on_our_data))
     key = RecordKey(next(run for run in runs if run.labels == AUDITED_LABELS))
-    for record in read_stored(key, params.output_dir):
+    for file in stored_files(key, params.output_dir):
+        record = read_stored(file, key)
         if isinstance(record, Record) and record.pool:  # a user's own may be of version 1
             return record.pool
     raise missing_record(PAPER_SCALE[dataset], key)

@@ -1,5 +1,6 @@
 """results.csv: a row for each network that a run was asked for, with all its parameters."""
 
+import csv
 import json
 import os
 import warnings
@@ -11,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from hcnb._files import JOB_ROWS, write_text
-from hcnb.experiments._namespace import own_values
-from hcnb.experiments._parameters import Parameters, is_own, literals
+from hcnb.experiments._parameters import Parameters, literals
 
 FILE_NAME = "results.csv"
+OWN_COLUMNS = "parameters"  # the entry of a table's `attrs` that lists a user's own
 _FIRST_COLUMN = "notebook"
 _NOT_OF_A_NETWORK = ("checkpoints", "study", "recompute", "data_dir", "output_dir", "sweep_only")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -22,14 +23,16 @@ _LONGEST_CELL = 32_767  # in Excel
 _rows: dict[Path, dict[str, dict[str, Any]]] = {}  # for each file, what this process has put there
 
 
-def with_own_parameters(table: pd.DataFrame, params: Parameters) -> pd.DataFrame:
+def with_own_parameters(table: pd.DataFrame, own: Mapping[str, Any]) -> pd.DataFrame:
     """A column for each of a user's parameters. One whose name is taken gets the prefix "own_"."""
     columns = {}
-    for name, value in own_values(params).items():
+    for name, value in own.items():
         # hcnb does not know the epochs of a user's training, so that name is the user's.
-        is_free = name not in table or (name == "epochs" and is_own(params.NOTEBOOK))
+        is_free = name not in table or (name == "epochs" and not table.epochs.any())
         columns[name if is_free else f"own_{name}"] = [value] * len(table)
-    return table.assign(**columns)
+    table = table.assign(**columns)
+    table.attrs[OWN_COLUMNS] = list(columns)
+    return table
 
 
 def add_rows(table: pd.DataFrame, params: Parameters, **constants: Any) -> None:
@@ -55,6 +58,15 @@ def _as_cell(value: Any) -> Any:
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return f"'{value}"
     return value
+
+
+def gather(file: Path, parts: Sequence[Path]) -> None:
+    """Join the rows that the jobs of `hcnb run` have written."""
+    rows: list[dict[str, str]] = []
+    for part in filter(Path.is_file, parts):
+        with part.open(newline="", encoding="utf-8") as content:
+            rows += csv.DictReader(content)
+    write_table(file, rows)
 
 
 def write_table(file: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 PAPER_CHECKPOINTS = {"mnist": (500, 3000, 10000, 30000), "cifar100": (500, 2500, 4000, 10000)}
-# These name the committed records of pretrained.ipynb. Each digests its features and its code.
+# These name the committed records of pretrained.ipynb, so that finding them needs no features.
 PRETRAINED_DIGESTS = {
     "pretrained": "fc3452ec6f66333b2b4316f0c5536e5a3588fbae596c387cca232a8819f3c6a8",
     "pretrained-labels": "9a40457ad6031290793c04f43e3480cb61a0450c776b9084aa135f5099c24ab2",

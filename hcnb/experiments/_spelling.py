@@ -13,6 +13,8 @@ from hcnb._checks import brief, refuse, whole_number
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")  # as in 7.000 or 1,000,000
+# As in 0,5 or 1,5e-3. In 0,001,0,01 the leading zeros give it away.
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE]-?\d+)?|[\d,]*\d,0\d[\d,]*")
 # One digit before three, as in 2 500; or two digits before a round three, as in 10,000 or 12,500.
 _LIKELY_THOUSANDS = re.compile(r"(?<![\d.])([1-9]|[1-9]\d(?=.[05]00))[,\s](\d{3})(?!\d)")
 
@@ -39,6 +41,14 @@ def check_separators(name: str, value: object) -> None:
         raise refuse(name, value, f"unambiguous: if that separates thousands, write {digits}")
 
 
+def check_decimal_comma(name: str, value: object) -> None:
+    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
+        with_point = value.replace(",", ".")
+        listed = value.replace(",", ", ")
+        advice = f"for a decimal comma write {with_point}, and for two numbers [{listed}]"
+        raise refuse(name, value, f"unambiguous: {advice}")
+
+
 def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
     check_separators(name, value)
     return whole_number(name, number(value), minimum, maximum)
@@ -54,6 +64,17 @@ def check_thousands(name: str, text: str) -> None:
     if found and not is_plain_list:
         first, second = found.groups()
         raise refuse(name, text, f"unambiguous: write {first}{second} or [{first}, {second}]")
+
+
+def check_commas(name: str, text: str, default: object, is_axis: bool) -> None:
+    """Refuse a list, typed in brackets as `text`, whose commas may be inside its numbers."""
+    examples = default if isinstance(default, list | tuple) else [default]
+    kinds = set(map(type, examples))
+    if name == "checkpoints" or (is_axis and kinds == {int}):
+        check_thousands(name, text)
+    for piece in re.split(r",\s+", text.strip("[] ")):
+        if kinds == {float} or (str not in kinds and re.search(r"\d,0\d", piece)):
+            check_decimal_comma(name, piece)
 
 
 def whole_numbers(name: str, value: object, minimum: int = 1) -> tuple[int, ...]:

@@ -11,10 +11,10 @@ from hcnb._bounds.matrix import LossMatrix
 from hcnb._checks import one_of
 from hcnb._files import array_digest
 from hcnb.experiments import _records, _results
-from hcnb.experiments._namespace import own_values
+from hcnb.experiments._namespace import check_current, own_values
 from hcnb.experiments._parameters import Parameters, check_checkpoint
-from hcnb.experiments._settings import Settings
-from hcnb.experiments._studies import matrix, notebook, selection
+from hcnb.experiments._settings import RecordKey, Settings
+from hcnb.experiments._studies import matrix, selection
 from hcnb.experiments._studies.lookup import find, find_or_compute, with_recorded_seeds
 from hcnb.experiments._studies.rows import Found, round_up
 from hcnb.experiments._studies.table import PAPER_SCALE, STUDIES
@@ -37,6 +37,7 @@ def sweep(
     data: Any = None,
     model: Callable[[], Any] | None = None,
     train: Callable[..., Any] | None = None,
+    key: str | None = None,
 ) -> pd.DataFrame:
     """The checkpoints that the parameters ask for, with their bounds. It saves their results.
 
@@ -52,7 +53,10 @@ def sweep(
         `model()` builds a new classifier. The global random seeds are set just before.
     train : callable, optional
         `train(model, inputs, labels)` trains it in place, on a checkpoint's labelled tensors.
-        A change to the data, to either function or to anything they refer to is noticed.
+    key : str, optional
+        With no key, `train` runs every time. With a key, such as "v1", a result is reused while
+        the key, the data, the settings and your own parameters stay the same. Change the key when
+        you change your code.
 
     Returns
     -------
@@ -65,8 +69,9 @@ def sweep(
        labels  draws
     0      50      5
     """
+    check_current(params)
     missing = [part is None for part in (data, model, train)]
-    if all(missing) and selection.has_our_sweep(params):
+    if all(missing) and key is None and selection.has_our_sweep(params):
         asked = selection.our_sweep(params)
         found = find_or_compute(asked.control() if control else asked, params)
     elif any(missing) or control:
@@ -74,15 +79,18 @@ def sweep(
     else:
         from hcnb.experiments._own import OwnExperiment  # torch, which our records do not need
 
-        own = OwnExperiment.checked(data, model, train, params)
-        asked = selection.own_sweep(params, own.digest, own.training_points)
+        own = OwnExperiment(data, model, train, params, key)
+        asked = selection.own_sweep(params, own.call, own.training_points)
         check_checkpoint(max(asked.checkpoints), own.training_points)
         found = find_or_compute(asked, params, own)
 
-    table = add_bounds(pd.DataFrame(matrix.rows(found, params)), params.delta)
+    for record, source in found:
+        if source == "recorded":
+            _records.keep_copy(RecordKey(record.settings), params.output_dir)
+    table = add_bounds(pd.DataFrame(matrix.rows(found)), params.delta)
     if not control:
         _save_results(found, table, params, own_values(params))
-    table = _results.with_own_parameters(table, params)
+    table = _results.with_own_parameters(table, own_values(params))
     if hasattr(params, "control"):  # the parameter asks for both sweeps, and this is one of them
         _results.add_rows(table.assign(control=control), params)
     else:
@@ -117,7 +125,7 @@ def paper_scale(
     if control:
         asked = asked.control()
     found = find(with_recorded_seeds(asked, params) if all_seeds else asked.first_seed(), params)
-    table = add_bounds(pd.DataFrame(matrix.rows(found, params)), params.delta)
+    table = add_bounds(pd.DataFrame(matrix.rows(found)), params.delta)
     if not control:
         _save_results(found, table, params, own={})
     return table
@@ -136,6 +144,7 @@ def study(
     recorded: bool = False,
     *,
     measure: Callable[[Settings], Any] | None = None,
+    key: str | None = None,
 ) -> pd.DataFrame:
     """One ablation's runs. `add_bounds` gives those with a loss matrix their bounds.
 
@@ -150,6 +159,10 @@ def study(
     measure : callable, optional
         The loop of a study that a notebook defines. For each checkpoint and seed, `measure(run)`
         reads `run.labels` and `run.seed`, and returns a list of dicts, which is recorded.
+    key : str, optional
+        With no key, `measure` runs every time. With a key, such as "v1", its records are reused
+        while the key and the parameters stay the same. Change the key when you change your code,
+        or the data that it reads.
 
     Returns
     -------
@@ -163,9 +176,8 @@ def study(
     """
     asked = None
     if not recorded:
-        # The function is digested once, since a run may change what it refers to.
-        function = None if measure is None else notebook.with_digest(measure, params)
-        asked = selection.named(name, params, function)
+        check_current(params)
+        asked = selection.named(name, params, measure, key)
     if asked is None:
         committed = STUDIES[one_of("name", name, STUDIES)]
         return pd.DataFrame(committed.code.rows(find(committed, params), params))
@@ -175,7 +187,8 @@ def study(
         # A network with no noise has only an error, and the others get the bounds of `sweep`.
         has_bounds = "matrix" in table and (table.draws > 1).all()
         results = add_bounds(table, params.delta) if has_bounds else table
-        _results.add_rows(_results.with_own_parameters(results, params), params, study=name)
+        results = _results.with_own_parameters(results, own_values(params))
+        _results.add_rows(results, params, study=name)
     return table
 
 

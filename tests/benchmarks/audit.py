@@ -11,10 +11,10 @@ import numpy as np
 
 import hcnb
 from hcnb import experiments
-from hcnb._run import plan
 from hcnb.experiments import _mlp, _pipeline, _replays
 from hcnb.experiments._records import Pool
 from tests.benchmarks.measuring import full_data, show
+from tests.parameters import params_of
 
 BUDGET, DELTA, TRIALS = 1000, 0.05, 20_000
 TARGET_RATIO, TARGET_SECONDS = 0.80, 2
@@ -77,4 +77,4 @@ def choose(params):
 
 if __name__ == "__main__":
     command = choose if sys.argv[1:] == ["choose"] else measure
-    sys.exit(command(plan.read_plan("paper", {"device": "cpu"})["mnist"]))
+    sys.exit(command(params_of("paper", "mnist", device="cpu")))

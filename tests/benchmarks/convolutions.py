@@ -11,7 +11,6 @@ import numpy as np
 
 import hcnb
 from hcnb import experiments
-from hcnb._run import plan
 from hcnb.experiments import _pipeline
 from tests.benchmarks.measuring import (
     disagreements,
@@ -19,6 +18,7 @@ from tests.benchmarks.measuring import (
     measured,
     plain_seconds_per_draw,
 )
+from tests.parameters import params_of
 from tests.reference import plain_margins
 
 TARGET_RATIO, TARGET_MB = 150, 2000
@@ -26,7 +26,7 @@ PLAIN_DRAWS, WATCHED_DRAWS, WATCHED_OUTSIDE = 4, 500, 100
 
 
 def main():
-    params = plan.read_plan("paper", {"device": "cpu"})["cifar100"]
+    params = params_of("paper", "cifar100", device="cpu")
     data = full_data("cifar100")
     net = experiments.train_muscle(data, params.checkpoints[-1], params)
     _, hessian, hessian_mb = measured(hcnb.diagonal_hessian, net.model, net.train)

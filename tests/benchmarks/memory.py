@@ -10,10 +10,10 @@ import numpy as np
 
 import hcnb
 from hcnb._bounds.matrix import LossMatrix
-from hcnb._run import plan
 from hcnb.experiments import _pipeline
 from hcnb.experiments._settings import Settings
 from tests.benchmarks.measuring import full_data, measured, megabytes
+from tests.parameters import params_of
 
 TARGET_MB = 1000
 
@@ -34,7 +34,7 @@ def worst_matrix(data, _):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        params = plan.read_plan("paper", {"device": "cpu", "output_dir": scratch})["mnist"]
+        params = params_of("paper", "mnist", device="cpu", output_dir=scratch)
         data = full_data("mnist")
         print(f"Libraries, and {data.full[0].nbytes / 1e6:.0f} MB of pixels: ", end="")
         print(f"{megabytes('VmRSS'):.0f} MB")

@@ -14,9 +14,9 @@ import torch
 import hcnb
 from hcnb import experiments
 from hcnb._posterior.noise import LANES, Stream, lane_states, perturb
-from hcnb._run import plan
 from hcnb.experiments import _mlp
 from tests.benchmarks.measuring import full_data, plain_seconds_per_draw, show, timed
+from tests.parameters import params_of
 
 TARGETS = {"mnist": (600, 0.001), "cifar100": (2000, 0.002)}  # the ratio, and the slack
 DRAWS, NOISE_DRAWS = 7000, 500
@@ -53,7 +53,7 @@ def compare(name, model, train, full):
 def main():
     rows = []
     for name in TARGETS:
-        params, data = plan.read_plan("paper", {"device": "cpu"})[name], full_data(name)
+        params, data = params_of("paper", name, device="cpu"), full_data(name)
         if name == "mnist":
             net = experiments.train_mlp(_mlp.build_mlp(), data, params.checkpoints[-1], params)
         else:

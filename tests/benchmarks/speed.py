@@ -12,9 +12,9 @@ import torch
 
 import hcnb
 from hcnb import experiments
-from hcnb._run import plan
 from hcnb.experiments import _mlp, _pipeline
 from tests.benchmarks.measuring import disagreements, full_data, plain_seconds_per_draw, show, timed
+from tests.parameters import params_of
 from tests.reference import dense_frank_wolfe, plain_margins
 
 LOSS_MATRIX_TARGET, FRANK_WOLFE_TARGET = 200, 250
@@ -62,7 +62,7 @@ def compare_frank_wolfe(matrix, m):
 
 
 def main():
-    params = plan.read_plan("paper", {"device": "cpu"})["mnist"]
+    params = params_of("paper", "mnist", device="cpu")
     data = full_data("mnist")
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}")
     matrices, rows = zip(

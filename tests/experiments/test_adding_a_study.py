@@ -12,20 +12,19 @@ import pandas as pd
 
 from hcnb import _files
 from hcnb._run import plan
-from hcnb._run.jobs import make_jobs
 from hcnb._run.notebooks import read_notebook
-from tests.run.test_user_notebooks import write
+from hcnb._run.parts import make_jobs
+from tests.run.harness import write
 
 # Runs each job's cells in this one process, since a kernel for each would take a minute.
 RUN_JOBS = """
 from hcnb._run import plan
-from hcnb._run.jobs import make_jobs
+from hcnb._run.parts import make_jobs
 import matplotlib.pyplot as plt
 
 for job in make_jobs(plan.read_plan("narrow.yaml", {"output_dir": "scratch"})):
-    first, *others = (cell.source for cell in job.cells().cells)
-    exec(first, names := {"plt": plt})
-    exec("\\n".join(others), names | job.values)
+    cells = job.notebook.to_execute(job.values, job.whole).cells
+    exec("\\n".join(cell.source for cell in cells), {"plt": plt})
     print(job.name)
 """
 
@@ -78,6 +77,6 @@ def test_a_study_of_ones_own_takes_only_a_notebook(tmp_path, monkeypatch):
     Path("decay.yaml").write_text("notebooks: decay.ipynb\nrate: [0.5, 1]")
     errors = []
     for job in make_jobs(plan.read_plan("decay.yaml", {"output_dir": "out"})):
-        exec(cell, names := job.values)
+        exec(cell, names := job.notebook.defaults | job.values)
         errors += names["table"].error.tolist()
     assert errors == [0.5, 0.25]

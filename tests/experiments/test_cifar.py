@@ -10,10 +10,10 @@ import pytest
 from torchvision.datasets import CIFAR100
 
 from hcnb import experiments
-from hcnb._run import plan
 from hcnb.experiments import _data, _pipeline
 from hcnb.experiments._records import read_record
 from hcnb.experiments._studies import selection
+from tests.parameters import params_of
 
 ARCHIVE = "cifar-100-python.tar.gz"
 
@@ -134,7 +134,7 @@ def test_a_wrong_file_is_named(archives, tiny_cifar, tmp_path):
 @pytest.fixture
 def params(data_dir, tmp_path):
     small = {"checkpoints": 8, "epochs": 1, "draws": 4, "device": "cpu"}
-    return plan.read_plan("gpu", small | {"data_dir": data_dir, "output_dir": tmp_path})["cifar100"]
+    return params_of("gpu", "cifar100", **small | {"data_dir": data_dir, "output_dir": tmp_path})
 
 
 def test_the_gpu_profile_takes_a_step_on_the_cpu(params):

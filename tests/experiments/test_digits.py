@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import socket
 
 import numpy as np
 import pytest
@@ -83,3 +84,13 @@ def test_a_truncated_file_is_named(archives, data_dir, tmp_path):
         (tmp_path / name).write_bytes(content[:-20])
     with pytest.raises(ValueError, match=r"train-images-idx3-ubyte\.gz is damaged"):
         _data.on_disk("mnist", tmp_path)
+
+
+def test_a_server_that_says_nothing_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(_data, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{silent.getsockname()[1]}/"])
+        with pytest.raises(OSError, match=r"could not be downloaded .*timed out"):
+            _data.download("mnist", tmp_path)
+    assert socket.getdefaulttimeout() is None

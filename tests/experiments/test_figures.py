@@ -8,12 +8,12 @@ import pytest
 from matplotlib.figure import Figure
 
 from hcnb import experiments
-from hcnb._run import plan
 from hcnb.experiments._studies.rows import round_up
+from tests.parameters import params_of
 
 
 def save(name, notebook, folder, **given):
-    params = plan.read_plan("default", {"output_dir": folder} | given)[notebook]
+    params = params_of("default", notebook, **{"output_dir": folder} | given)
     experiments.save_figure(Figure(figsize=(1, 1)), name, params)
 
 
@@ -47,7 +47,7 @@ def test_the_index_names_the_last_maker_of_each_figure_and_no_path(tmp_path):
 
 
 def test_the_index_gives_a_fixed_figure_none_of_the_sweeps_parameters(tmp_path):
-    params = plan.read_plan("default", {"output_dir": tmp_path})["mnist"]
+    params = params_of("default", "mnist", output_dir=tmp_path)
     experiments.save_figure(Figure(), "lesson", params, fixed=True)
     assert 'Parameters: `{"delta": 0.05}`' in (tmp_path / "index.md").read_text()
 
@@ -64,3 +64,19 @@ def test_a_users_own_index_is_kept(tmp_path):
     with pytest.warns(UserWarning, match="is not hcnb's"):
         save("one", "theory", tmp_path)
     assert (tmp_path / "index.md").read_text() == "mine"
+
+
+def test_runs_are_never_joined_across_their_settings():
+    def curves(**columns):
+        axes = Figure().subplots()
+        table = pd.DataFrame({"labels": [3, 6] * 3, "EER": range(6), **columns})
+        table.attrs["parameters"] = ["rate"]
+        experiments.plot_bounds(axes, table)
+        return [line.get_ydata().tolist() for line in axes.lines]
+
+    for name in "sigma", "rate", "data_digest":
+        assert curves(**{name: [*"aabbcc"]}) == [[0, 1], [2, 3], [4, 5]]
+    with pytest.raises(ValueError, match="6 combinations of sigma"):
+        curves(sigma=range(6))
+    with pytest.raises(ValueError, match="several runs with the same labels"):
+        curves(unknown=[*"aabbcc"])

@@ -14,16 +14,16 @@ from torch import nn
 import hcnb
 from hcnb import experiments
 from hcnb._posterior._models.replica import Replica
-from hcnb._run import plan
 from hcnb.experiments import _data, _mlp, _pipeline
 from hcnb.experiments._cache import stage
+from tests.parameters import params_of
 
 
 @pytest.fixture
 def params(data_dir, tmp_path):
     small = {"checkpoints": 100, "epochs": 3, "draws": 20, "seed": 0}
     small |= {"recompute": False, "device": "cpu"}
-    return plan.read_plan("paper", small | {"data_dir": data_dir, "output_dir": tmp_path})["mnist"]
+    return params_of("paper", "mnist", **small | {"data_dir": data_dir, "output_dir": tmp_path})
 
 
 def run(params, **changes):

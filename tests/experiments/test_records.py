@@ -13,7 +13,6 @@ import hcnb
 from hcnb import _files, experiments
 from hcnb._bounds.bounds import RISKS
 from hcnb._files import Snapshot, atomic_write, read_arrays, write_arrays
-from hcnb._run import plan
 from hcnb.experiments import _records, _replays
 from hcnb.experiments._records import read_record
 from hcnb.experiments._settings import RecordKey, Settings, Variant
@@ -21,6 +20,7 @@ from hcnb.experiments._studies import active
 from hcnb.experiments._studies.lookup import paper_settings, with_recorded_seeds
 from hcnb.experiments._studies.rows import Found
 from hcnb.experiments._studies.table import PAPER_SCALE
+from tests.parameters import params_of
 
 # Each was written by the release that began its version, and is never regenerated.
 VERSION_1 = Path(__file__).parent / "record-v1.npz"
@@ -44,7 +44,7 @@ def test_a_version_2_record_opens_whole():
 
 
 def test_a_users_version_1_record_is_used_and_the_shipped_pool_fills_in(tmp_path):
-    params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
+    params = replace(params_of("default", "mnist"), output_dir=tmp_path)
     run = RecordKey(paper_settings("mnist")[2])
     name = run.file_name
     arrays = read_arrays(_files.RECORDS / name)
@@ -52,7 +52,9 @@ def test_a_users_version_1_record_is_used_and_the_shipped_pool_fills_in(tmp_path
     del header["settings"]["recipe"]
     old = {key: arrays[key] for key in read_arrays(VERSION_1)} | {"header": json.dumps(header)}
     write_arrays(tmp_path / "records" / name, old)
-    assert next(_records.read_stored(run, tmp_path)).environment == {"mine": "yes"}
+    assert _records.read_stored(_records.stored_files(run, tmp_path)[0], run).environment == {
+        "mine": "yes"
+    }
     assert _replays.paper_pool("mnist", params).labelled.sum() == 10000
 
 
@@ -134,7 +136,7 @@ def test_a_version_1_study_opens_whole(tmp_path):
     name = "mnist_00000000_labels60_epochs2_sigma0.01_draws8_seed0_active.json"
     (tmp_path / "records").mkdir()
     shutil.copy(VERSION_1.with_name("study-v1.json"), tmp_path / "records" / name)
-    (found,) = _records.read_stored(RecordKey(settings, "active"), tmp_path)
+    found = _records.read_stored(tmp_path / "records" / name, RecordKey(settings, "active"))
     (row,) = active.rows([Found(found, "recorded")], SimpleNamespace(delta=0.05))
     assert (row["strategy"], row["error"], row["bound"]) == ("coreset", 0.25, 0.25)
 
@@ -148,7 +150,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 
 def test_the_committed_results_follow_from_the_committed_records(tmp_path):
-    params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
+    params = replace(params_of("default", "mnist"), output_dir=tmp_path)
     for dataset in ("mnist", "cifar100"):
         experiments.paper_scale(dataset, params, all_seeds=True)
     files = list((tmp_path / "results").iterdir())
@@ -162,7 +164,7 @@ def test_the_committed_results_follow_from_the_committed_records(tmp_path):
 
 
 def test_the_manuals_table_of_controls_follows_from_the_committed_records(tmp_path):
-    params = replace(plan.read_plan("default", {})["cifar100"], output_dir=tmp_path)
+    params = replace(params_of("default", "cifar100"), output_dir=tmp_path)
     ours = experiments.paper_scale("cifar100", params)
     controls = experiments.paper_scale("cifar100", params, control=True)
     manual = (Path(__file__).parents[2] / "docs" / "reproducing.md").read_text("utf-8")
@@ -172,7 +174,7 @@ def test_the_manuals_table_of_controls_follows_from_the_committed_records(tmp_pa
 
 
 def test_a_seed_joins_figure_1_only_once_it_has_all_four_records(tmp_path, monkeypatch):
-    params = replace(plan.read_plan("default", {})["mnist"], output_dir=tmp_path)
+    params = replace(params_of("default", "mnist"), output_dir=tmp_path)
     monkeypatch.setattr(_files, "RECORDS", tmp_path / "none")
     (tmp_path / "records").mkdir()
     keys = list(PAPER_SCALE["mnist"].record_keys(paper_settings("mnist")[0].data_digest))

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -10,14 +11,16 @@ from hypothesis import strategies as st
 
 import hcnb
 from hcnb import _files, experiments
-from hcnb._run import plan
-from hcnb._run.jobs import make_jobs
+from hcnb._run.notebooks import Notebook
+from hcnb._run.parts import make_jobs
+from hcnb._run.plan import read_plan
 from hcnb.experiments import _data, _mlp, _pipeline
 from hcnb.experiments._settings import Settings, Variant
 from hcnb.experiments._studies import active, baseline, budgets, selection
 from hcnb.experiments._studies.coreset_rule import pick_by_coreset
-from hcnb.experiments._studies.table import STUDIES
+from hcnb.experiments._studies.table import ABLATIONS, STUDIES
 from tests.notebooks.cells import definitions
+from tests.parameters import params_of
 from tests.posterior.models import points, relu_network
 
 
@@ -26,7 +29,7 @@ def read(tmp_path):
     (file := tmp_path / "ablations.yaml").write_text("study: all\ndevice: cpu")
 
     def read(**given):
-        return plan.read_plan(str(file), {"output_dir": tmp_path} | given)["ablations"]
+        return params_of(str(file), "ablations", **{"output_dir": tmp_path} | given)
 
     return read
 
@@ -39,16 +42,45 @@ def small(read, data_dir):
     )
 
 
-def test_the_jobs_share_out_exactly_the_runs_of_the_whole_notebook(read):
-    def wanted(params):
-        studies = selection.ablations(params).values()
-        return [(study.name, key) for study in studies for key in study.record_keys("digest")]
+@pytest.mark.parametrize(
+    "given", [{}, {"dataset": "mnist-5k"}, {"checkpoints": "30 40", "seed": [4, 5], "draws": 9}]
+)
+def test_the_parts_share_out_exactly_the_runs_of_the_whole_notebook(given, tmp_path):
+    def wanted(job):
+        studies = selection.ablations(job.params).values()
+        return {key for study in studies for key in study.record_keys("digest")}
 
-    for params in read(), read(dataset="mnist-5k"), read(checkpoints="30 40", seed=[4, 5], draws=9):
-        *parts, whole = make_jobs({"ablations": params})
-        shared_out = [run for part in parts for run in wanted(part.parameters)]
-        assert sorted(map(repr, shared_out)) == sorted(map(repr, wanted(whole.parameters)))
-        assert len({part.name for part in parts}) == len(parts)
+    (file := tmp_path / "ablations.yaml").write_text("study: all")
+    *parts, whole = make_jobs(read_plan(str(file), {"output_dir": tmp_path} | given))
+    made = [key for part in parts for key in wanted(part).difference(*map(wanted, part.needs))]
+    assert len(made) == len(set(made)) and set(made) == wanted(whole)
+    assert len({part.name for part in parts}) == len(parts)
+
+
+def test_the_notebook_passes_the_keys_of_the_committed_records():
+    call = r'study\("([\w-]+)", params, measure=(\w+), key="(\w+)"\)'
+    passed = set(re.findall(call, Notebook("ablations").code))
+    listed = [study for study in ABLATIONS.values() if study.method == "notebook"]
+    assert passed == {(study.name, study.measure, study.key) for study in listed} != set()
+
+
+def test_only_the_notebooks_own_call_gets_a_committed_record(read, data_dir, monkeypatch):
+    def train_family(run):
+        return {"kind": "mine"}
+
+    def another(run):
+        return {"kind": "mine"}
+
+    data = experiments.load_data("mnist", read(data_dir=data_dir))
+    monkeypatch.setattr(_data, "on_disk", lambda *_: data)
+    monkeypatch.setitem(vars(data), "digest", _data.official_digest("mnist"))
+    train_family.__qualname__ = "train_family"
+    calls = [(train_family, "v1"), (train_family, "v2"), (train_family, None), (another, "v1")]
+    params = read(study="family")
+    tables = [experiments.study("family", params, measure=f, key=key) for f, key in calls]
+    assert [len(table) for table in tables] == [150, 1, 1, 1]
+    assert len([*params.output_dir.glob("records/*_family-*.json")]) == 3
+    assert len(experiments.study("family", params, recorded=True)) == 150
 
 
 def test_overrides_do_not_replace_the_setting_that_a_study_varies(read):

@@ -6,7 +6,7 @@ import pytest
 
 from hcnb import uniform
 from hcnb._bounds import bounds
-from hcnb._run.notebooks import defaults, read_notebook
+from hcnb._run.notebooks import Notebook, read_notebook
 
 # By name: the check that catches it, and the function to replace, given the real one.
 MUTATIONS = {
@@ -39,7 +39,7 @@ MUTATIONS = {
 
 def run(check):
     cells = [cell for cell in read_notebook("theory").cells if cell.cell_type == "code"]
-    names = defaults("theory") | {"trials": 60}
+    names = Notebook("theory").defaults | {"trials": 60}
     imports = cells[1]
     exec(imports.source, names)
     for cell in cells:

@@ -11,8 +11,7 @@ import pytest
 from scipy import stats
 
 from hcnb import _files
-from hcnb._run import plan
-from hcnb._run.notebooks import read_notebook
+from hcnb._run.notebooks import Notebook, read_notebook
 from tests.notebooks.cells import definitions
 
 NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
@@ -45,7 +44,7 @@ def test_a_notebook_is_committed_executed(path):
     assert sum(any(o.output_type != "display_data" for o in c.outputs) for c in strict) >= 4
     assert not any(o.get("name") == "stderr" for cell in cells for o in cell.outputs)
     assert path.stat().st_size < 1e6
-    assert list(papermill.inspect_notebook(path)) == list(plan.defaults(path.stem))
+    assert list(papermill.inspect_notebook(path)) == list(Notebook(path.stem).defaults)
 
 
 def test_nbval_fails_when_a_bound_moves(tmp_path):

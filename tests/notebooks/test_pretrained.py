@@ -10,8 +10,8 @@ from torch import nn
 
 from hcnb import _files, experiments
 from hcnb._run import plan
-from hcnb._run.jobs import make_jobs
-from hcnb._run.notebooks import defaults, read_notebook
+from hcnb._run.notebooks import Notebook, read_notebook
+from hcnb._run.parts import make_jobs
 from hcnb.experiments._settings import PRETRAINED_DIGESTS
 
 
@@ -22,7 +22,7 @@ class Backbone(nn.Module):
 
 
 def run(**values):
-    names = defaults("pretrained") | values
+    names = Notebook("pretrained").defaults | values
     with matplotlib.rc_context(), torch.random.fork_rng():
         for cell in read_notebook("pretrained").cells[2:]:
             if cell.cell_type == "code":
@@ -41,6 +41,10 @@ def test_it_goes_from_images_to_records_and_figures(data_dir, tmp_path, monkeypa
     assert found.sweep.source.tolist() == ["computed"] and found.sweep.training_error[0] < 0.5
     assert len(found.budgets) == 10 and (found.budgets.bound > 0.9).all()
     assert len([*tmp_path.glob("records/*")]) == len([*tmp_path.glob("figures/*.png")]) == 2
+    again = run(
+        checkpoints=12, draws=5, data_dir=data_dir, output_dir=tmp_path, backbone="a folder"
+    )
+    assert {*again.sweep.source, *again.budgets.source} == {"recorded"}
 
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
@@ -49,10 +53,10 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
         run()
 
 
-def test_its_shipped_run_remakes_the_committed_records(tmp_path):
+def test_the_committed_records_are_those_that_its_shipped_run_asks_for(tmp_path):
     *parts, whole = make_jobs(plan.read_plan("pretrained", {"output_dir": tmp_path}))
-    assert len(parts) == 4 and whole.parameters.output_dir == tmp_path
-    records = experiments.paper_scale("pretrained", whole.parameters)
-    assert tuple(records.labels) == whole.parameters.checkpoints and (records.draws == 7000).all()
+    assert len(parts) == 4
+    records = experiments.paper_scale("pretrained", whole.params)
+    assert tuple(records.labels) == whole.params.checkpoints and (records.draws == 7000).all()
     prefixes = {file.name.split("_")[1] for file in _files.RECORDS.glob("pretrained_*")}
-    assert prefixes >= {digest[:8] for digest in PRETRAINED_DIGESTS.values()}
+    assert prefixes == {digest[:8] for digest in PRETRAINED_DIGESTS.values()}

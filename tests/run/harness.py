@@ -15,11 +15,13 @@ from hcnb._run.notebooks import read_notebook
 PARAMETERS = "checkpoints: [20, 40]\nepochs: 3\ndraws: 1\nsigma: 0.01\n"
 # While the file `gate` exists, the larger checkpoint stops after its first epoch's snapshot.
 GATE = """
-import os, pathlib, time
+import os, pathlib, subprocess, time
 from hcnb import _files
 
 def save_and_wait(*arguments, save=_files.Snapshot.save):
     save(*arguments)
+    if (params.output_dir / "gate").exists() and (params.output_dir / "spawn").exists():
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
     while (params.output_dir / "gate").exists() and params.checkpoints == (40,):
         _files.write_text(params.output_dir / "kernel", str(os.getpid()))
         time.sleep(0.1)
@@ -47,6 +49,17 @@ def write_notebook(folder):
     notebook.cells = [*wanted[:2], gate, *wanted[2:], figure]
     nbformat.write(notebook, folder / "mnist.ipynb")
     (folder / "sweep.yaml").write_text(PARAMETERS)
+
+
+def write(file, *sources):
+    """A notebook whose first cell holds the parameters. A cell may be a pair (tag, source)."""
+    pairs = [("parameters", sources[0]), *((None, s) if type(s) is str else s for s in sources[1:])]
+    cells = [
+        nbformat.v4.new_code_cell(source, metadata={"tags": [tag] if tag else []})
+        for tag, source in pairs
+    ]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), file)
 
 
 def wait_for(condition, seconds=180):

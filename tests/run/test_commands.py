@@ -1,14 +1,18 @@
 """The real entry points, in processes of their own."""
 
+import json
+import shutil
 import subprocess
 import sys
 
 import nbformat
+import pandas as pd
 import pytest
 
 from hcnb import _files
-from hcnb._run import cli
+from hcnb._run import cli, workers
 from hcnb._run.notebooks import read_notebook
+from tests.run.harness import products
 
 NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
 
@@ -25,14 +29,39 @@ def test_a_misspelt_parameter_stops_papermill_before_any_work(tmp_path):
     assert not (tmp_path / "outputs").exists()
 
 
-def test_a_failed_job_gives_its_cause_and_keeps_its_notebook(tmp_path, capsys):
-    (tmp_path / "mnist.npz").write_text("<html>")
-    (file := tmp_path / "bad.yaml").write_text("dataset: mnist\ncheckpoints: 7")
-    assert cli.main(["run", str(file), "--data", str(tmp_path), "--out", str(tmp_path)]) == 1
+def test_a_failed_job_gives_its_cause_and_keeps_its_notebook(data_dir, tmp_path, capsys):
+    (file := tmp_path / "bad.yaml").write_text("dataset: mnist\ncheckpoints: 201")
+    assert cli.main(["run", str(file), "--data", str(data_dir), "--out", str(tmp_path)]) == 1
     (error,) = capsys.readouterr().err.splitlines()
-    assert "mnist-7-labels failed" in error and "mnist.npz is not a readable" in error
-    kept = nbformat.read(tmp_path / "executed" / "mnist-7-labels.ipynb", 4)
+    assert "mnist-201-labels failed" in error and "at most 200" in error
+    kept = nbformat.read(tmp_path / "executed" / "mnist-201-labels.ipynb", 4)
     assert [output.output_type for output in kept.cells[-1].outputs] == ["error"]
+
+
+def test_a_run_reports_each_job_and_writes_only_to_its_folder(clean):
+    assert "[3/3] mnist: done" in clean.first.stdout and "s: 3 done" in clean.first.stdout
+    assert [*clean.out.parent.iterdir()] == [clean.out] and len(products(clean.out)) == 5
+    assert pd.read_csv(clean.out / "results.csv").source.tolist() == ["computed"] * 2
+
+
+def test_papermill_alone_gives_the_same_results_however_they_are_typed(clean, tmp_path):
+    typed = {"checkpoints": "20,40", "sigma": "1e-2", "draws": "1e0", "recompute": "false"}
+    typed |= {"epochs": "3", "delta": "None", "output_dir": "here"}
+    assert run_papermill(tmp_path, clean.notebooks / "mnist.ipynb", **typed).returncode == 0
+    ours, theirs = products(tmp_path / "here"), products(clean.out)
+    assert ours.keys() == theirs.keys() and ours["index.md"] == theirs["index.md"]
+    for name in (name for name in ours if name.endswith(".json")):
+        assert json.loads(ours[name])["bound_1"] == json.loads(theirs[name])["bound_1"]
+
+
+def test_jobs_that_train_on_a_gpu_take_turns(monkeypatch):
+    monkeypatch.setattr(workers, "CPU_COUNT", 8)
+    monkeypatch.setattr(workers, "MEMORY_LIMIT", 10**11)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert (workers.usual_workers(["cpu", "cuda:1"]), workers.usual_workers(["cpu"])) == (1, 4)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert workers.usual_workers(["auto"]) == 4
 
 
 @pytest.mark.parametrize("flags", ["--workers 0", "--workers two", "--workers 1 --scheduler x"])

@@ -2,20 +2,21 @@
 
 import os
 import resource
+import shutil
 import signal
 import socket
 
 import nbformat
+import psutil
 import pytest
 
-from hcnb._run import cli, runner
+from hcnb._run import cli, workers
 from tests.run.harness import finish, is_alive, products, wait_for
 
 
 def test_a_local_run_survives_a_killed_kernel_a_killed_driver_and_a_cut_cache(lab, clean, capsys):
     driver, kernel = lab.start_and_stop_at_gate("--workers", 2)
-    sockets = [c for p in lab.processes() if is_alive(p) for c in p.net_connections()]
-    assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+    assert psutil.Process(driver.pid).net_connections() == []
     assert cli.main(["run", "default", "--out", str(lab.out)]) == 1
     assert "another `hcnb run` is using" in capsys.readouterr().err
 
@@ -37,9 +38,10 @@ def test_a_local_run_survives_a_killed_kernel_a_killed_driver_and_a_cut_cache(la
     (abandoned := lab.out / "results" / ".0.hcnb-partial").write_text("half")
     os.utime(abandoned, (0, 0))
     done = lab.run()
-    assert done.returncode == 0 and "2 done, 1 up to date" in done.stdout
+    assert done.returncode == 0 and "3 done" in done.stdout
     assert "computing it again" in done.stderr
     assert products(lab.out) == products(clean.out)
+    assert not [*lab.out.glob("cache/jobs/run-*")]
 
 
 def test_a_running_cluster_survives_a_killed_driver_and_a_killed_worker(lab, clean):
@@ -73,7 +75,10 @@ def test_ctrl_c_ends_in_one_line_and_leaves_no_process(lab):
         os.setsid()
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
 
-    driver, _ = lab.start_and_stop_at_gate("--workers", 1, preexec_fn=as_on_a_terminal)
+    lab.out.mkdir()
+    (lab.out / "spawn").touch()
+    driver, kernel = lab.start_and_stop_at_gate("--workers", 1, preexec_fn=as_on_a_terminal)
+    assert "sleep" in [child.name() for child in kernel.children()]
     os.killpg(driver.pid, signal.SIGINT)
     done = finish(driver)
     assert done.returncode == 130 and done.stderr.startswith("hcnb: interrupted")
@@ -81,14 +86,18 @@ def test_ctrl_c_ends_in_one_line_and_leaves_no_process(lab):
     lab.assert_nothing_is_left()
 
 
-def test_a_full_disk_is_named_and_leaves_no_half_file(lab):
+@pytest.mark.parametrize("limit, named", [(10**6, "cache/network-"), (10, "kernel")])
+def test_a_full_disk_is_named_and_loses_no_record(limit, named, lab, clean):
     def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
+    shutil.copytree(clean.out / "runs", lab.out / "runs")
+    before = {file: file.read_bytes() for file in lab.out.rglob("*.npz")}
     done = lab.run(preexec_fn=fill)
     assert done.returncode == 1 and "2 failed, 1 not run" in done.stdout
-    assert [f"cannot write {lab.out}" in line for line in done.stderr.splitlines()] == [True] * 2
-    assert [*lab.out.rglob("*.npz"), *lab.out.rglob("*partial")] == []
+    assert [named in line for line in done.stderr.splitlines()[:2]] == [True] * 2
+    assert {file: file.read_bytes() for file in lab.out.rglob("*.npz")} == before != {}
+    assert [*lab.out.rglob("*partial")] == []
     lab.assert_nothing_is_left()
 
 
@@ -100,7 +109,7 @@ def test_an_unwritable_folder_is_refused_before_any_job(tmp_path, capsys):
 
 @pytest.mark.parametrize("scheme", ["tcp", "tls", "nonsense"])
 def test_an_address_with_no_scheduler_is_named(scheme, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(runner, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         address = f"{scheme}://127.0.0.1:{ours.getsockname()[1]}"

@@ -1,9 +1,6 @@
 """Lists as axes, the stages that their combinations share, and results.csv."""
 
 import json
-import os
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import nbformat
@@ -12,10 +9,9 @@ import pytest
 
 from hcnb import _files, experiments
 from hcnb._run import cli, plan
-from hcnb._run.jobs import make_jobs
-from hcnb._run.seeds import reads_seed
-from hcnb._run.status import JobStatus
-from tests.run.test_user_notebooks import write
+from hcnb._run.parts import make_jobs
+from tests.parameters import params_of
+from tests.run.harness import write
 
 DECLARED = """
 checkpoints = [20]
@@ -45,14 +41,15 @@ def train(network, inputs, labels):
         optimiser.step()
 
 data = (x[:40], y[:40]), (x[40:], y[40:])
-runs = experiments.sweep(params, data=data, model=lambda: torch.nn.Linear(3, 2), train=train)
+model = lambda: torch.nn.Linear(3, 2)
+runs = experiments.sweep(params, data=data, model=model, train=train, key="v1")
 """
 
 
 @pytest.fixture
 def jobs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write(tmp_path / "code" / "mine.ipynb", DECLARED, SWEEP)
+    write(tmp_path / "code" / "mine.ipynb", DECLARED, ("sweep", SWEEP))
 
     def jobs(text):
         Path("p.yaml").write_text(text)
@@ -63,7 +60,7 @@ def jobs(tmp_path, monkeypatch):
 
 def test_each_combination_has_its_jobs_and_its_folder(jobs):
     found = jobs("sigma: [1e-4, 1e-3]\nepochs: [1, 2, 3]\ncheckpoints: [20, 40]\nseed: [0, 1]")
-    wholes = [job.parameters for job in found if job.whole]
+    wholes = [job.params for job in found if job.whole]
     assert len(found) == len({job.name for job in found}) == 6 * 5
     assert {(p.sigma, p.epochs) for p in wholes} == {
         (s, e) for s in (1e-4, 1e-3) for e in (1, 2, 3)
@@ -71,19 +68,27 @@ def test_each_combination_has_its_jobs_and_its_folder(jobs):
     assert wholes[0].output_dir == Path("out", "epochs=1,sigma=1e-4").absolute()
     assert {job.home for job in found} == {Path("out").absolute()}
     for job in found:
-        needed = [other.parameters for other in found if job.needs(other)]
+        needed = [other.params for other in job.after]
         if job.whole:
-            assert [p.output_dir for p in needed] == [job.parameters.output_dir] * 4
+            assert [p.output_dir for p in needed] == [job.params.output_dir] * 4
         else:  # the second sigma waits for the network of the first
-            assert len(needed) == (job.parameters.sigma == 1e-3)
+            assert len(needed) == (job.params.sigma == 1e-3)
             for field in "epochs", "checkpoints", "seed":
-                assert all(getattr(p, field) == getattr(job.parameters, field) for p in needed)
+                assert all(getattr(p, field) == getattr(job.params, field) for p in needed)
 
 
 def test_a_list_is_no_axis_where_the_default_is_a_list_or_none(jobs):
     *_, whole = found = jobs("notebooks: code/mine.ipynb\nwidths: [1, 2]\nlimit: [3, 4]\nrate: [1]")
-    assert len(found) == 2 and whole.combination is None
+    assert len(found) == 2 and not whole.label
     assert whole.values.items() >= {"widths": [1, 2], "limit": [3, 4], "rate": 1.0}.items()
+
+
+def test_one_value_in_two_spellings_is_one_job(jobs):
+    found = jobs(
+        "notebooks: code/mine.ipynb\nrate: [1e-4, 0.0001, None, 0.1]\nsigma: [1e-3, 0.001]"
+    )
+    assert [job.label for job in found if job.whole] == ["rate=1e-4", "rate=0.1"]
+    assert len(jobs("sigma: [0,0.1,1e-3]")) == len(jobs("sigma: [1,2,4]")) == 2 * 3
 
 
 def test_any_text_gets_a_folder_of_its_own_inside_the_output_folder(jobs):
@@ -92,18 +97,18 @@ def test_any_text_gets_a_folder_of_its_own_inside_the_output_folder(jobs):
         j for j in jobs(f"notebooks: code/mine.ipynb\ntitle: {json.dumps(titles)}") if j.whole
     ]
     assert [job.values["title"] for job in wholes] == titles
-    assert len({job.parameters.output_dir.name.lower() for job in wholes}) == len(titles)
-    assert all(job.parameters.output_dir.parent == job.home for job in wholes)
+    assert len({job.params.output_dir.name.lower() for job in wholes}) == len(titles)
+    assert all(job.params.output_dir.parent == job.home for job in wholes)
 
 
 @pytest.mark.parametrize(
     "text, message",
     [
         ("sigma: [1e-4, -1]", "sigma=-1"),
-        ("sigma: []", "a list of different values"),
-        ("delta: [0,01, 0,05]", "a list of different values"),
+        ("sigma: []", "one value, or a list"),
+        ("delta: [0,01, 0,05]", "decimal comma"),
         ("draws: [1,500]", "write 1500 or"),
-        ("output_dir: [a, b]\nnotebooks: {theory: {delta: [0.1, [0.2]]}}", "delta="),
+        ("notebooks: {theory: {delta: [0.1, [0.2]]}}", "delta="),
         (f"draws: {[*range(1, 201)]}\nepochs: {[*range(1, 201)]}", "40,000 combinations"),
         (f"draws: {[*range(1, 201)]}\nseed: {[*range(60)]}", "the limit is 10,000 jobs"),
     ],
@@ -114,7 +119,7 @@ def test_a_bad_axis_is_refused_before_any_job(text, message, jobs):
         jobs(text)
 
 
-def test_a_grid_trains_each_network_once_and_tabulates_them_all(jobs, capsys):
+def test_a_grid_with_a_key_trains_each_network_once_and_tabulates_them_all(jobs):
     def run(text):
         jobs(f"notebooks: code/mine.ipynb\n{text}")
         assert cli.main(["run", "p.yaml", "--out", "out", "--workers", "2"]) == 0
@@ -129,13 +134,7 @@ def test_a_grid_trains_each_network_once_and_tabulates_them_all(jobs, capsys):
     defaults = table[["notebook", "labels", "epochs", "title", "widths"]].drop_duplicates()
     assert defaults.to_numpy().tolist() == [["mine", 20, 3, "'=a", "[8]"]]
 
-    capsys.readouterr()
-    assert (
-        run("sigma: [1e-1, 1e-4]\nrate: [0.01, 0.1]")
-        .reset_index(drop=True)
-        .equals(table.reset_index(drop=True))
-    )
-    assert "8 up to date" in capsys.readouterr().out
+    assert set(table.source) == {"computed"}
 
 
 def swept_in_jupyter(tmp_path, monkeypatch, **given):
@@ -179,7 +178,6 @@ def test_in_a_clone_a_users_notebook_keeps_out_of_the_projects_figures(monkeypat
     outputs = _files.RECORDS.parent
     assert experiments.parameters("digits", {}).output_dir == outputs / "own" / "digits"
     assert experiments.parameters("digits", {"output_dir": outputs}).output_dir == outputs
-    assert experiments.parameters("pretrained", {}).output_dir == outputs
 
 
 def test_two_cells_of_parameters_are_refused(jobs):
@@ -190,48 +188,9 @@ def test_two_cells_of_parameters_are_refused(jobs):
         jobs("notebooks: code/mine.ipynb\nrate: 5")
 
 
-@pytest.mark.parametrize("large", [False, True])
-@pytest.mark.parametrize("named", ["title: data", "widths: [1]"], ids=["given", "default"])
-def test_a_change_deep_in_a_named_folder_is_noticed(named, large, jobs, monkeypatch):
-    write(Path("code/mine.ipynb"), DECLARED.replace("=a", "data" if "widths" in named else "a"))
-    monkeypatch.setattr("hcnb._run.status._MAX_FOLDER_BYTES", 0 if large else 10**6)
-    Path("code/data/2026").mkdir(parents=True)
-    (job,) = jobs(f"notebooks: code/mine.ipynb\n{named}")
-    with closing(sqlite3.connect("code/data/2026/items.db", isolation_level=None)) as database:
-        database.execute("create table items (label)")
-        os.utime("code/data/2026/items.db", (0, 0))
-        before = JobStatus(1).inputs(job)
-        assert JobStatus(1).inputs(job) == before
-        database.execute("insert into items values (1)")
-    assert JobStatus(1).inputs(job) != before
-
-
-@pytest.mark.parametrize(
-    "code, expected",
-    [
-        ("default_rng(p.seed)", True),
-        ("q = p\ndefault_rng(q.seed[0])", True),
-        ("def load(settings):\n    return settings.seed", True),
-        ("def load(seed=seed):\n    return seed", True),
-        ("name = f'run{seed}'", True),
-        ("%%time\n!ls\n%time split(random_state=seed)", True),
-        ("globals()['seed']", True),
-        ("getattr(p, 'seed')", True),
-        ("seed?", True),
-        ("print('one seed each')", False),
-        ("'''The seed is set.'''\nnp.random.seed(0)  # a seed", False),
-        ("runs['seed'].max()\nsplit(seed=1)", False),
-        ("def split(seed):\n    return seed", False),
-        ("def each(run):\n    return run.seed\nstudy('a', p, measure=each)", False),
-    ],
-)
-def test_whether_a_cell_reads_the_seed_is_decided_from_its_code(code, expected):
-    assert reads_seed(["p = experiments.parameters('mine', globals())", code]) == expected
-
-
 def test_a_study_gets_rows_unless_the_ablations_only_redraw_their_records(tmp_path):
     def run(**given):
-        params = plan.read_plan("default", {"output_dir": tmp_path} | given)["ablations"]
+        params = params_of("default", "ablations", output_dir=tmp_path, **given)
         experiments.study("m", params)
 
     run()

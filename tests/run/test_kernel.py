@@ -1,20 +1,17 @@
-import os
 import tempfile
 
 import nbformat
 import pytest
 import zmq
 
-from hcnb._run import worker
-from hcnb._run.notebooks import read_notebook
+from hcnb._run import kernel
 
 
-def execute(source, folder, **environment):
-    notebook = read_notebook("theory")
-    notebook.cells = [nbformat.v4.new_code_cell(source)]
-    copy = folder / "out.ipynb"
-    worker.execute(notebook, {}, copy, os.environ | environment, print, lambda: True)
-    return nbformat.read(copy, 4).cells[0].outputs[0].text
+def execute(source, folder, **variables):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    task = kernel.Task("job", lambda: notebook, folder / "out.ipynb", variables, None)
+    kernel.execute(task, print, lambda: True)
+    return nbformat.read(task.copy, 4).cells[0].outputs[0].text
 
 
 def test_a_kernel_needs_no_port_no_encryption_and_no_short_tmpdir(tmp_path, monkeypatch):
@@ -26,5 +23,5 @@ def test_a_kernel_needs_no_port_no_encryption_and_no_short_tmpdir(tmp_path, monk
 
 
 def test_a_kernel_that_never_starts_is_one_clear_error(tmp_path):
-    with pytest.raises(worker.NotebookError, match="its kernel did not start"):
+    with pytest.raises(OSError, match="its kernel did not start"):
         execute("1", tmp_path, PYTHONHOME=str(tmp_path))

@@ -11,9 +11,8 @@ import pytest
 
 from hcnb import _files, experiments
 from hcnb._run import cli, plan
-from hcnb._run.jobs import make_jobs
-from hcnb._run.notebooks import read_notebook
-from hcnb.experiments._fingerprint import fingerprint
+from hcnb._run.notebooks import Notebook, read_notebook
+from hcnb._run.parts import make_jobs
 from hcnb.experiments._parameters import SHIPPED
 from hcnb.experiments._settings import PROFILES
 
@@ -25,7 +24,7 @@ def read(tmp_path):
     def read(content, **overrides):
         file = tmp_path / "params.yaml"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return plan.read_plan(str(file), overrides)
+        return {job.notebook.name: job.params for job in plan.read_plan(str(file), overrides)}
 
     return read
 
@@ -46,6 +45,10 @@ def read(tmp_path):
         '{\n\t"checkpoints": [500, 3000],\n\t"sigma": 1e-4,\n\t"recompute": false\n}',
         CLEAN.replace(": ", ":\xa0").replace("draws:", "draws\xa0:"),
         CLEAN + "output_dir: None\ndata_dir: null",
+        CLEAN + "seed:\ndelta: None\nepochs: ~",
+        CLEAN + "dataset: MNIST-5k\ndevice: Auto\nnotebooks: MNIST",
+        "draws: 5\nnotebooks:\n  mnist:\n    draws: None\n    checkpoints: [500, 3000]",
+        "base: &b {draws: 5, checkpoints: [500, 3000]}\nnotebooks: {mnist: {<<: *b, draws: 7000}}",
         "checkpoints: &both [500, # 1,500\n 3000]\nnotebooks:\n  mnist:\n    checkpoints: *both",
         "---\n# a comment\n\n" + CLEAN.replace("\n", "  # another\n"),
     ],
@@ -76,8 +79,12 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("notebooks: {}", "`notebooks` is empty"),
         ("sigma: -1", "sigma=-1 .* at least 0"),
         ("sigma: nan", "sigma=nan"),
-        ("sigma: 0,001", "sigma='0,001'"),
-        ("sigma:", "sigma=None"),
+        ("sigma: 0,001", "sigma='0,001' .* decimal comma write 0.001"),
+        ("sigma: [0,001]", r"write 0.001, and for two numbers \[0, 001\]"),
+        ("sigma: [0,001,0,01]", "decimal comma"),
+        ("base: &b {draws: 5}", "unknown parameter 'base'"),
+        ("output_dir: [a, b]", "a path"),
+        ("remake: maybe", "true or false"),
         ("delta: 1", "delta=1 .* between 0 and 1"),
         ("draws: 0", "draws=0 .* at least 1"),
         ("draws: 10.5", "draws=10.5 .* whole"),
@@ -104,7 +111,7 @@ def test_scalars_are_read_as_typed(read, tmp_path):
         ("dataset: cifar100\nprofile: large", "profile='large' .* 'cpu', 'gpu'"),
         ("dataset: cifar100\npseudo_weight: -1", "pseudo_weight=-1 .* at least 0"),
         ("seed: [0, -1]", "seed=-1 .* at least 0"),
-        ("seed:", "seed=None"),
+        ("seed: []", "one whole number or several"),
         ("study: baselines\nsigma: 0", "sigma=0 .* above 0"),
         ("output_dir: ~no-such-user/x", "output_dir=.* home folder"),
         ("study: sigmas", "study='sigmas' .* 'sigma', 'draws'"),
@@ -173,7 +180,7 @@ def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monke
 
 @pytest.mark.parametrize("name", _files.shipped_names())
 def test_shipped_files_are_valid(name):
-    found = {str(notebook): params for notebook, params in plan.read_plan(name, {}).items()}
+    found = {job.notebook.name: job.params for job in plan.read_plan(name, {})}
     assert len(found["pretrained" if name == "pretrained" else "cifar100"].checkpoints) == 4
 
 
@@ -188,20 +195,19 @@ def test_a_flat_file_with_a_study_runs_the_ablations(read):
 
 @pytest.mark.parametrize("notebook", SHIPPED)
 def test_a_notebook_declares_exactly_its_parameters(notebook):
-    params = experiments.parameters(notebook, plan.defaults(notebook))
-    assert list(plan.defaults(notebook)) == [field.name for field in fields(params)]
+    params = experiments.parameters(notebook, Notebook(notebook).defaults)
+    assert list(Notebook(notebook).defaults) == [field.name for field in fields(params)]
     assert pickle.loads(pickle.dumps(params)) == params
 
 
 @pytest.mark.parametrize("notebook", ["mnist", "cifar100"])
-def test_sweep_only_is_an_optional_flag_that_changes_no_digest(notebook, read, tmp_path):
-    older = plan.defaults(notebook)
+def test_sweep_only_is_an_optional_flag(notebook, read, tmp_path):
+    older = Notebook(notebook).defaults
     del older["sweep_only"]
     history = ["# Parameters\n" + "".join(f"{name} = 0\n" for name in (*older, "mine"))]
     usual = experiments.parameters(notebook, older | {"In": history})
     short = experiments.parameters(notebook, older | {"sweep_only": "true"})
     assert (usual.sweep_only, short.sweep_only) == (False, True)
-    assert fingerprint(usual) == fingerprint(short)
 
     copy = read_notebook(notebook)
     copy.cells[1].source = copy.cells[1].source.partition("sweep_only")[0]
@@ -212,12 +218,12 @@ def test_sweep_only_is_an_optional_flag_that_changes_no_digest(notebook, read, t
 
 def test_sweep_only_is_no_column_of_the_results(tmp_path):
     given = {"checkpoints": 500, "sweep_only": True, "output_dir": tmp_path}
-    experiments.sweep(experiments.parameters("cifar100", plan.defaults("cifar100") | given))
+    experiments.sweep(experiments.parameters("cifar100", Notebook("cifar100").defaults | given))
     assert "sweep_only" not in (tmp_path / "results.csv").read_text().splitlines()[0]
 
 
 def test_a_reader_can_correct_a_typo_and_rerun():
-    namespace = plan.defaults("mnist") | {"In": ["# Parameters\nsigam = 0.1"], "sigam": 0.1}
+    namespace = Notebook("mnist").defaults | {"In": ["# Parameters\nsigam = 0.1"], "sigam": 0.1}
     with pytest.raises(ValueError, match="did you mean 'sigma'"):
         experiments.parameters("mnist", namespace)
     namespace["In"] += ["# Parameters\nsigma: float = 0.1", "my_own = 1"]

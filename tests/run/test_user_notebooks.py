@@ -1,14 +1,16 @@
 """A parameter file that names a notebook by its path."""
 
 import json
-import os
 from pathlib import Path
 
 import nbformat
+import pandas as pd
 import pytest
 
-from hcnb._run import cli, file_log, plan
-from hcnb._run.jobs import make_jobs
+from hcnb import experiments
+from hcnb._run import cli, plan
+from hcnb._run.parts import make_jobs
+from tests.run.harness import write
 
 DECLARED = """
 checkpoints = [10]
@@ -19,22 +21,17 @@ title = "a"
 widths = [8]
 quick = False
 place = print
+cell = (0, 0)
+opt = None
 """
-
-
-def write(file, *sources):
-    cells = [nbformat.v4.new_code_cell(source) for source in sources]
-    cells[0].metadata["tags"] = ["parameters"]
-    file.parent.mkdir(parents=True, exist_ok=True)
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), file)
 
 
 @pytest.fixture
 def jobs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     calls = (
-        'params = experiments.parameters("mine", globals())',
-        "experiments.sweep(params)",
+        ("sweep", 'params = experiments.parameters("mine", globals())'),
+        ("sweep", "experiments.sweep(params)"),
         "last",
     )
     write(tmp_path / "a b" / "my own.ipynb", DECLARED, *calls)
@@ -53,7 +50,7 @@ def test_values_take_the_types_of_their_defaults(jobs):
     own = {"rate": 0.001, "steps": 200, "title": "007", "widths": [4, 5], "quick": True}
     assert json.dumps(whole.values) == json.dumps({"checkpoints": [3, 4], "seed": [1, 2]} | own)
     assert len(parts) == 4 and parts[0].values == {"checkpoints": [4], "seed": 1} | own
-    assert (len(parts[0].cells().cells), len(whole.cells().cells)) == (3, 4)
+    assert [len(whole.notebook.to_execute({}, each).cells) for each in (False, True)] == [4, 5]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +63,8 @@ def test_values_take_the_types_of_their_defaults(jobs):
         ("steps: 1,000", "separates thousands"),
         ("widths: 1,000", "write 1000 or"),
         ("checkpoints: 0", "checkpoints=0"),
+        ("rate: 0,1", "decimal comma"),
+        ("opt: [0,001]", "decimal comma"),
         ("title: {a: b}", "text, like its default"),
     ],
 )
@@ -74,26 +73,52 @@ def test_they_are_checked_before_any_job(text, message, jobs):
         jobs(f"notebooks:\n  my own.ipynb:\n    {text}")
 
 
-@pytest.mark.parametrize("line", ["torch.manual_seed(seed)", "split(params.seed[0])"])
-def test_cells_that_read_the_seed_never_get_a_list_of_them(line, jobs):
-    calls = 'params = experiments.parameters("mine", globals())', "experiments.sweep(params)"
-    write(Path("a b/my own.ipynb"), DECLARED, calls[0], line, calls[1])
+@pytest.mark.parametrize(
+    "line, expected",
+    [
+        ("cell: [1, 2]", (1, 2)),
+        ("opt: '007'", "007"),
+        ('opt: "true"', "true"),
+        ("opt: 7", 7),
+        ("opt: {a: [.5, '1', None]}", {"a": [0.5, "1", None]}),
+        ("rate: -inf", float("-inf")),
+        ('title: "\'); a\\n\\\\"', "'); a\n\\"),
+        ("title: None", "a"),
+        ("widths:", [8]),
+    ],
+)
+def test_the_notebook_sees_what_the_file_says(line, expected, jobs):
+    whole = jobs(f"notebooks: my own.ipynb\n{line}")[-1]
+    cells = whole.notebook.to_execute(whole.values, whole=True).cells
+    exec("\n".join(cell.source for cell in cells[:2]), names := {})
+    assert repr(names[line.partition(":")[0]]) == repr(expected)
+
+
+@pytest.mark.parametrize("line", ["steps = 1000 // batch", "if batch > 9:\n    steps = 5"])
+def test_a_default_that_is_derived_from_a_given_value_is_refused(line, jobs):
+    write(Path("a b/plain.ipynb"), declared := f"batch = 10\nsteps = 0\nother = 1\n{line}")
+    with pytest.raises(ValueError, match="computes steps from batch"):
+        jobs("notebooks: plain.ipynb\nbatch: [20, 50]")
+    assert len(jobs("notebooks: plain.ipynb\nother: [20, 50]")) == 2
+    assert len(jobs("notebooks: plain.ipynb\nbatch: 20\nsteps: 50")) == 1
+    history = [f"# Parameters\n{declared}", "# Parameters\nbatch = 20"]  # as papermill leaves it
+    with pytest.raises(ValueError, match="computes steps from batch"):
+        experiments.parameters("mine", {"In": history})
+
+
+def test_with_no_cell_tagged_sweep_a_list_of_seeds_is_an_axis_like_any_other(jobs):
+    write(Path("a b/my own.ipynb"), DECLARED, 'experiments.parameters("mine", globals())')
     found = jobs("notebooks: my own.ipynb\ncheckpoints: 3 4\nseed: [1, 2]")
-    assert [job.values["seed"] for job in found] == [1, 1, 2, 2, 1, 2]
-    assert [job.parameters.output_dir.name for job in found[4:]] == ["seed1", "seed2"]
-    assert [found[4].needs(part) for part in found[:4]] == [True, True, False, False]
+    assert [job.values for job in found] == [{"checkpoints": [3, 4], "seed": n} for n in (1, 2)]
+    assert [job.params.output_dir.name for job in found] == ["seed=1", "seed=2"]
 
 
 def test_a_plain_notebook_may_mean_something_else_by_our_names(jobs):
     declared = "seed = None\ncheckpoints = 'a/'\noutput_dir = Path('o')\ndecay: float = 0"
     write(Path("a b/plain.ipynb"), declared)
     (job,) = jobs("notebooks: plain.ipynb\ncheckpoints: b/\ndecay: 1e-4")
-    assert job.values == {"checkpoints": "b/", "decay": 1e-4}
+    assert job.values == {"checkpoints": "b/", "decay": 1e-4, "output_dir": str(job.home)}
     assert "there" in jobs("notebooks: plain.ipynb\noutput_dir: there")[0].values["output_dir"]
-    assert [job.values for job in jobs("notebooks: plain.ipynb\nseed: 1 2")] == [
-        {"seed": 1},
-        {"seed": 2},
-    ]
 
 
 def test_an_edited_copy_that_is_not_run_is_named(jobs, capsys):
@@ -131,50 +156,57 @@ def test_notebooks_of_one_name_and_copies_of_ours_get_folders_of_their_own(jobs)
         "notebooks: [mnist, x/notebooks/mnist.ipynb, y/notebooks/mnist.ipynb]"
     )
     assert len({job.executed for job in found}) == 3 * (5 + 1)  # five parts and the whole
-    assert len({job.parameters.output_dir for job in found}) == 3
-    assert {job.values["epochs"] for job in found} == {120}
+    assert len({job.params.output_dir for job in found}) == 3
     with pytest.raises(ValueError, match="at most 4000"):
         jobs("checkpoints: 5000\nnotebooks: x/notebooks/mnist.ipynb")
 
 
-def test_a_plain_notebook_reruns_only_when_something_changed(jobs, capsys):
-    body = "import helper, numpy, pathlib\nnumpy.memmap('mapped')\n"
-    body += "print(seed, helper.X, *(f.read_text() for f in pathlib.Path('.data').iterdir()))"
-    Path("a b/.data").mkdir()
-    write(Path("a b/plain one.ipynb"), "seed = 0\nfile = 'big.h5'", body)
-    inputs = {"helper.py": "X = 1", ".data/a.txt": "first", "big.h5": "1", "mapped": "1"}
-    for name, text in inputs.items():
-        Path("a b", name).write_text(text)
-    found = jobs("notebooks: plain one.ipynb\nseed: [3, 4]\nfile: big.h5")
-
-    def to_run():
-        assert cli.main(["run", "a b/p.yaml", "--dry-run"]) == 0
-        return int(capsys.readouterr().out.splitlines()[-1].split()[0])
-
-    assert cli.main(["run", "a b/p.yaml", "--workers", "1"]) == 0
-    printed = [nbformat.read(job.executed, 4).cells[-1].outputs[0].text for job in found]
-    assert printed == ["3 1 first\n", "4 1 first\n"] and to_run() == 0
-    for name, text in inputs.items():
-        Path("a b", name).write_text(f"{text}0")
-        assert to_run() == 2
-        Path("a b", name).write_text(text)
-    Path("a b/.data/_b.txt").touch()
-    assert to_run() == 2
-    Path("a b/.data/_b.txt").rename("a b/unrelated.txt")
-    notebook = nbformat.read(file := "a b/plain one.ipynb", 4)
-    notebook.cells.append(nbformat.v4.new_markdown_cell("prose"))
-    nbformat.write(notebook, file)
-    assert to_run() == 0
-    notebook.cells[1] = nbformat.v4.new_raw_cell(body)
-    nbformat.write(notebook, file)
-    assert to_run() == 2
-    write(Path("a b/plain one.ipynb"), "seed = 0\nfile = 'big.h5'", f"{body}\n1")
-    assert to_run() == 2
+def test_every_cell_runs_every_time_as_its_tags_say(jobs, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "42")
+    shown = "import os; print(os.environ['PYTHONHASHSEED'], os.environ['GLIBC_TUNABLES'][:12])"
+    printed = []
+    for tag, allocator in ("skip-execution", None), (None, None), (None, "glibc.mine=1"):
+        write(Path("a b/plain.ipynb"), "", ("raises-exception", "1 / 0"), (tag, shown))
+        monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+        if allocator:
+            monkeypatch.setenv("GLIBC_TUNABLES", allocator)
+        (job,) = jobs("notebooks: plain.ipynb")
+        assert cli.main(["run", "a b/p.yaml"]) == 0
+        printed.append([each.text for each in nbformat.read(job.executed, 4).cells[-1].outputs])
+    assert printed == [[], ["42 glibc.malloc\n"], ["42 glibc.mine=1\n"]]
 
 
-def test_an_input_that_was_edited_during_the_job_leaves_no_receipt(tmp_path):
-    (helper := tmp_path / "helper.py").touch()
-    (log := tmp_path / "log").write_text(json.dumps([str(helper), helper.stat().st_mtime_ns]))
-    assert file_log.read(log) == [helper]
-    os.utime(helper, (0, 0))
-    assert file_log.read(log) is None
+NO_KEY = """
+import os, pathlib
+from hcnb import experiments
+
+params = experiments.parameters("mine", globals())
+os.environ["K"] = str(k)
+
+def logged(name, value):
+    with open("calls.log", "a") as log:
+        print(name, file=log)
+    return value
+
+offset = int(pathlib.Path("offset.txt").read_text())
+(feature,) = experiments.map_chunks(lambda rows: logged("chunk", rows + offset), [100], params)
+for factor in 1, 2:
+    measure = lambda run: logged("study", {"x": factor * (feature + int(os.environ["K"]))})
+    experiments.study("loop", params, measure=measure)
+"""
+
+
+def test_with_no_key_each_call_runs_once_in_each_run(jobs, capsys):
+    def run(text, offset):
+        Path("a b/offset.txt").write_text(str(offset))
+        Path("a b/calls.log").write_text("")
+        jobs(f"notebooks: mine.ipynb\n{text}")
+        assert cli.main(["run", "a b/p.yaml", "--out", "out"]) == 0
+        assert capsys.readouterr().err.count("an interrupted run will start it again") == 1
+        table = pd.read_csv("out/results.csv")
+        assert set(table.source) == {"computed"}
+        return sorted(table.x), sorted(Path("a b/calls.log").read_text().split())
+
+    write(Path("a b/mine.ipynb"), "checkpoints = [1]\nk = 0", ("sweep", NO_KEY))
+    assert run("k: [0, 50]", 0) == ([100, 150, 200, 300], ["chunk"] * 2 + ["study"] * 4)
+    assert run("checkpoints: 1 2", 1) == ([101, 101, 202, 202], ["chunk"] + ["study"] * 4)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from hcnb.experiments import _data
 from hcnb.experiments._parameters import Parameters
-from hcnb.experiments._records import Measurements, Record, read_stored, stored_files
+from hcnb.experiments._records import Measurements, Record, new_file, read_stored, stored_files
+from hcnb.experiments._reuse import hand_on, handed_on
 from hcnb.experiments._settings import RecordKey, Settings
 from hcnb.experiments._studies.rows import Found
 from hcnb.experiments._studies.table import PAPER_SCALE, Study
@@ -29,10 +30,10 @@ def find(study: Study, params: Parameters) -> list[Found]:
     """Reads the study's records, and computes nothing."""
     found = []
     for key in study.record_keys(committed_digest(study)):
-        record = next(read_stored(key, params.output_dir), None)
-        if record is None:
+        files = stored_files(key, params.output_dir)
+        if not files:
             raise missing_record(study, key)
-        found.append(Found(record, "recorded"))
+        found.append(Found(read_stored(files[0], key), handed_on(files[0]) or "recorded"))
     return found
 
 
@@ -41,7 +42,7 @@ def with_recorded_seeds(study: Study, params: Parameters) -> Study:
 
     def is_recorded(seed: int) -> bool:
         keys = replace(study, seeds=(seed,)).record_keys(committed_digest(study))
-        return all(any(stored_files(key, params.output_dir)) for key in keys)
+        return all(stored_files(key, params.output_dir) for key in keys)
 
     first, *others = study.seeds
     return replace(study, seeds=(first, *filter(is_recorded, others)))
@@ -58,11 +59,11 @@ def find_or_compute(study: Study, params: Parameters, data: "Source | None" = No
         data = _data.on_disk(study.dataset, params.data_dir)
     found = []
     for key in study.record_keys(data.digest if data else committed_digest(study)):
-        record = None if params.recompute else next(read_stored(key, params.output_dir), None)
-        if record is not None:
-            found.append(Found(record, "recorded"))
+        reused = _reusable(study, key, params)
+        if reused:
+            found.append(reused)
             continue
-        if study.method == "notebook" and study.function is None:
+        if study.method == "notebook" and study.call is None:
             raise ValueError(
                 f"the {study.name} study has no record of these settings: pass measure="
             )
@@ -71,10 +72,28 @@ def find_or_compute(study: Study, params: Parameters, data: "Source | None" = No
         if data is not None:  # a download may differ from the data that was expected
             key = key._replace(settings=replace(key.settings, data_digest=data.digest))
         record, is_new = _compute(study, key, data, params)
-        if study.dataset != "mnist-5k":  # the embedded digits are always computed live
-            record.write(params.output_dir / "records" / key.file_name)
-        found.append(Found(record, "computed" if is_new else "cached"))
+        if study.call:
+            record = replace(record, key=study.call.key, parameters=study.call.own_parameters)
+        source = "computed" if is_new else "cached"
+        file = new_file(key, params.output_dir)
+        record.write(file)
+        hand_on(file, source, study.call.place if study.call else "")
+        found.append(Found(record, source))
     return found
+
+
+def _reusable(study: Study, key: RecordKey, params: Parameters) -> Found | None:
+    call = study.call
+    file = new_file(key, params.output_dir)
+    source = handed_on(file, call.place if call else "")
+    if source:
+        return Found(read_stored(file, key), source)
+    files = stored_files(key, params.output_dir)
+    if not files or params.recompute or (call and not call.key):
+        return None
+    if call:
+        call.report_reuse()
+    return Found(read_stored(files[0], key), "recorded")
 
 
 def _compute(
@@ -82,8 +101,8 @@ def _compute(
 ) -> tuple[Record | Measurements, bool]:
     """The record, and whether any of it was missing from the cache."""
     # These load torch, which reading a record does not need.
-    from hcnb._posterior._models.runtime import environment
     from hcnb.experiments._pipeline import compute_record
+    from hcnb.experiments._provenance import provenance
     from hcnb.experiments._studies.workspace import Workspace
 
     if key.kind is None:
@@ -91,4 +110,4 @@ def _compute(
         return compute_record(data, key.settings, params)
     work = Workspace(study, key.settings, data, params)
     values = study.code.measure(work)
-    return Measurements(key.kind, key.settings, values, environment(work.device)), work.has_computed
+    return Measurements(key.kind, key.settings, values, provenance(work.device)), work.has_computed

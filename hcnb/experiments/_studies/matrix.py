@@ -9,7 +9,7 @@ from hcnb.experiments._parameters import Parameters
 from hcnb.experiments._studies.rows import Found, Row
 
 
-def rows(found: list[Found], _params: Parameters) -> list[Row]:
+def rows(found: list[Found], _params: Parameters | None = None) -> list[Row]:
     table = []
     for record, source in found:
         settings = asdict(record.settings)
@@ -20,6 +20,7 @@ def rows(found: list[Found], _params: Parameters) -> list[Row]:
             {
                 **settings,
                 **shape,
+                **({"key": record.key} if record.key else {}),
                 "points": matrix.shape[0],
                 "varying": len(matrix._varying),
                 "misses": int(matrix.misses.sum()),

@@ -1,53 +1,41 @@
 """The method of a study whose loop is in a notebook, which passes it to `study` as `measure`."""
 
 import json
-from collections.abc import Callable
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from hcnb.experiments._fingerprint import Findings, Named, fingerprint, first_fingerprint
+from hcnb._files import Arrays
 from hcnb.experiments._parameters import Parameters
-from hcnb.experiments._records import has_records
-from hcnb.experiments._settings import Settings
 from hcnb.experiments._studies.rows import Found, Row
-from hcnb.experiments._studies.table import NotebookFunction
 
 if TYPE_CHECKING:
     from hcnb.experiments._studies.workspace import Workspace
 
 
-def with_digest(function: Callable[[Settings], Any], params: Parameters) -> NotebookFunction:
-    """A function that has records by the fingerprint's first rules keeps that digest."""
-    first = first_fingerprint(function)
-    findings = Findings()
-    present = fingerprint(Named("measure", function), findings=findings)
-    findings.warn()
-    if not findings.is_beyond_first_rules and has_records(first, params.output_dir):
-        return NotebookFunction(function, first)
-    return NotebookFunction(function, present)
-
-
 def measure(work: "Workspace") -> dict[str, Any]:
-    function = work.study.function
-    assert function is not None
+    from hcnb._posterior._models.runtime import isolated  # torch, which `rows` does not need
 
-    def call(work: "Workspace", _digest: str) -> list[Row]:
-        from hcnb._posterior._models.runtime import isolated  # torch, which `rows` does not need
+    call = work.study.call
+    assert call is not None
+    (function,) = call.functions
 
+    def compute() -> Arrays:
+        work.has_computed = True
         with isolated():
-            return _as_plain_rows(function.call(work.settings))
+            return {"json": np.array(_as_json(function(work.settings)))}
 
-    return {"rows": work.cached(call, function.digest)}
+    saved = call.stage("study", work.settings, work.device.type).load_or(compute)
+    return {"rows": json.loads(saved["json"].item())}
 
 
-def _as_plain_rows(returned: Any) -> list[Row]:
+def _as_json(returned: Any) -> str:
     """One dict or several, with arrays and tensors as lists, and missing values as None."""
     table = pd.DataFrame([returned] if isinstance(returned, dict) else returned)
     table = table.astype(object).where(table.notna(), None)
-    text = json.dumps(table.to_dict("records"), allow_nan=False, default=methodcaller("tolist"))
-    return json.loads(text)
+    return json.dumps(table.to_dict("records"), allow_nan=False, default=methodcaller("tolist"))
 
 
 def rows(found: list[Found], _params: Parameters) -> list[Row]:

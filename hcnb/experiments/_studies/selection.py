@@ -1,9 +1,13 @@
 """From a notebook's parameters to the studies that they ask for."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from hcnb.experiments._namespace import describe, own_values
 from hcnb.experiments._parameters import TRAINING_POINTS, Parameters, check_plain_name, is_own
-from hcnb.experiments._studies.table import ABLATIONS, UNKNOWN_EPOCHS, NotebookFunction, Study
+from hcnb.experiments._reuse import Call
+from hcnb.experiments._studies.table import ABLATIONS, UNKNOWN_EPOCHS, Study
 
 _EMBEDDED_SHARE = 10  # on the embedded digits, a study gets one label in this many
 
@@ -37,39 +41,52 @@ def our_sweep(params: Parameters) -> Study:
     )
 
 
-def own_sweep(params: Parameters, digest: str, training_points: int) -> Study:
+def own_sweep(params: Parameters, call: Call, training_points: int) -> Study:
     """With no checkpoints, it trains on every label."""
     return replace(
-        _own("sweep", params, digest),
+        _own("sweep", params, call),
         checkpoints=params.checkpoints or (training_points,),
         sigmas=(params.sigma,),
         draws=params.draws,
     )
 
 
-def named(name: str, params: Parameters, function: NotebookFunction | None) -> Study | None:
+def named(
+    name: str, params: Parameters, measure: Callable[..., Any] | None, key: str | None
+) -> Study | None:
     """What a call of `study` asks for. None means the table's entry, from its records."""
     if params.NOTEBOOK == "ablations" and name in ABLATIONS:
         # A function for a study that takes none makes it the user's own, under the same name.
-        is_ours = function is None or ABLATIONS[name].method == "notebook"
+        is_ours = measure is None or ABLATIONS[name].method == "notebook"
         if is_ours:
             selected = ablations(params).get(name)
-            return replace(selected, function=function) if selected else None
-    if function is None:
+            return _with_call(selected, params, measure, key) if selected and measure else selected
+    if measure is None:
         return None
     check_plain_name("name", name)
     if not (params.checkpoints and params.seed):
         raise ValueError("a study of your own needs the parameters `checkpoints` and `seed`")
-    own = _own(name, params, function.digest).without_noise()
-    return replace(own, method="notebook", function=function)
+    # A study may well read `delta` or `sigma`, so its name covers those too.
+    call = Call(params, key, [measure], inputs=name, ignored=())
+    return replace(_own(name, params, call).without_noise(), method="notebook")
 
 
-def _own(name: str, params: Parameters, digest: str) -> Study:
+def _with_call(
+    study: Study, params: Parameters, measure: Callable[..., Any], key: str | None
+) -> Study:
+    """One of the ablations' own loops. Any call but the table's gets records of another name."""
+    if (key, describe(measure), own_values(params)) == (study.key, study.measure, {}):
+        # That loop reads only its run's settings, which are in each record's name.
+        return replace(study, call=Call(params, key, [measure], ignored=list(vars(params))))
+    call = Call(params, key, [measure], inputs=study.name, ignored=())
+    return replace(study, call=call, key=call.digest[:8])
+
+
+def _own(name: str, params: Parameters, call: Call) -> Study:
     # In a copy of one of our notebooks, its records must not be named like those of our data.
     dataset = params.dataset if is_own(params.NOTEBOOK) else "own"
-    return Study(
-        name, params.checkpoints, params.seed, UNKNOWN_EPOCHS, dataset=dataset, digest=digest
-    )
+    runs = params.checkpoints, params.seed, UNKNOWN_EPOCHS
+    return Study(name, *runs, call=call, dataset=dataset, digest=call.digest)
 
 
 def ablations(params: Parameters) -> dict[str, Study]:

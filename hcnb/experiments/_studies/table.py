@@ -3,12 +3,12 @@
 A sweep and a user's own study are a `Study` too: selection.py makes them from the parameters.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import product
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 from hcnb.experiments._settings import (
     PAPER_CHECKPOINTS,
@@ -20,12 +20,10 @@ from hcnb.experiments._settings import (
     Variant,
 )
 
+if TYPE_CHECKING:
+    from hcnb.experiments._reuse import Call
 
-class NotebookFunction(NamedTuple):
-    """The function that a notebook passes as `measure`, with its fingerprint."""
-
-    call: Callable[[Settings], Any]
-    digest: str
+FIRST_KEY = "v1"  # the names of the committed records leave it out
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,11 @@ class Study:
 
     # The file in this folder that measures one run, and turns the results into rows.
     method: str = "matrix"
-    function: NotebookFunction | None = None  # what the method "notebook" calls
+    # For the method "notebook": the name of the function that the notebook passes as `measure`,
+    # and the key that it passes. Only that call gets the committed records.
+    measure: str = ""
+    key: str = FIRST_KEY
+    call: "Call | None" = None  # of a notebook's own functions, once it has passed them
     kind: str = ""  # ends its records' names. Give a new one when its method changes
     matrix_draws: int | None = None  # if set, each measured run also gets a loss matrix
     needs_noise_because: str = ""  # if set, the parameter sigma must be above 0
@@ -81,7 +83,8 @@ class Study:
             if self.method == "matrix":
                 yield RecordKey(run)
             else:
-                yield RecordKey(run, self.kind or self.name)
+                suffix = "" if self.key == FIRST_KEY else f"-{self.key}"
+                yield RecordKey(run, (self.kind or self.name) + suffix)
 
     def without_noise(self) -> Self:
         return replace(self, sigmas=(0.0,), draws=1)
@@ -172,16 +175,34 @@ STUDIES = _by_name(
         checkpoints=PAPER_CHECKPOINTS["mnist"],
         epochs=(20,),
         method="notebook",
+        measure="from_n_labels",
     ).without_noise(),
     Study(
         "pac-bayes",
         checkpoints=(*PAPER_CHECKPOINTS["mnist"], 55000),
         epochs=(25,),
         method="notebook",
+        measure="dziugaite_roy",
     ).without_noise(),
-    Study("family", checkpoints=(10000,), epochs=(10,), method="notebook").without_noise(),
-    Study("norms", checkpoints=PAPER_CHECKPOINTS["mnist"], method="notebook").without_noise(),
-    Study("causes", checkpoints=(500, 30000), method="notebook").without_noise(),
+    Study(
+        "family",
+        checkpoints=(10000,),
+        epochs=(10,),
+        method="notebook",
+        measure="train_family",
+    ).without_noise(),
+    Study(
+        "norms",
+        checkpoints=PAPER_CHECKPOINTS["mnist"],
+        method="notebook",
+        measure="measure_norms",
+    ).without_noise(),
+    Study(
+        "causes",
+        checkpoints=(500, 30000),
+        method="notebook",
+        measure="try_each_loss",
+    ).without_noise(),
     Study(
         "pretrained-labels",
         checkpoints=PAPER_CHECKPOINTS["cifar100"],
@@ -216,7 +237,3 @@ PAPER_SCALE = _by_name(
 
 # Those that the ablations notebook can run, and its parameter `study` can select.
 ABLATIONS = {name: study for name, study in STUDIES.items() if study.digest is None}
-# The notebooks that bring their own data, and whose records are committed.
-RECORDED_NOTEBOOKS = {
-    study.dataset for study in (*STUDIES.values(), *PAPER_SCALE.values()) if study.digest
-}

@@ -1,0 +1,111 @@
+"""`hcnb compare`: set each retrained record beside the committed record of the same name."""
+
+import io
+import shutil
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from hcnb import _files
+from hcnb._bounds.bounds import GUARANTEES, risk_bounds
+from hcnb._run import runner
+from hcnb._run.grids import grid
+from hcnb._run.notebooks import Notebook
+from hcnb.experiments._records import Measurements, Record, read_measurements, read_record
+
+# The most by which the EER or a bound may differ. These were fixed before any comparison.
+TOLERANCES = {"mnist": 0.003, "cifar100": 0.01}
+_DELTA = 0.05
+
+
+def compare(folder: Path) -> bool:
+    """Prints a line for each record, and returns whether they all agree."""
+    if (folder / "records").resolve() == _files.RECORDS.resolve():
+        raise ValueError(f"{folder} holds the committed records: name a folder of retrained ones")
+    committed = _names_in(_files.RECORDS)
+    retrained = _names_in(folder / "records")
+    shared = sorted(retrained & committed)
+    if not shared:
+        raise ValueError(
+            f"nothing to compare: no file in {folder / 'records'} has a committed record's name. "
+            f"`hcnb run paper --out {folder}` makes them, from the official data"
+        )
+
+    failures = 0
+    has_ablations = False
+    for name in shared:
+        read = read_record if name.endswith(".npz") else read_measurements
+        new, old = read(folder / "records" / name), read(_files.RECORDS / name)
+        if new.settings != old.settings:
+            raise ValueError(f"{name} in {folder} was made with other settings: {new.settings}")
+        print(f"{name}\n  retrained: {_origin(new)}\n  committed: {_origin(old)}")
+        if isinstance(new, Record) and isinstance(old, Record):
+            failures += not _bounds_agree(new, old)
+            has_ablations |= new.settings.variant is not None
+        elif isinstance(new, Measurements) and isinstance(old, Measurements):
+            print(
+                f"  Its measurements {'are identical' if new.values == old.values else 'differ'}."
+            )
+            has_ablations = True
+    if has_ablations:
+        failures += _changed_verdicts([folder / "records" / name for name in shared])
+
+    print(f"Compared {len(shared)} of the {len(committed)} committed records.", end=" ")
+    print(f"{folder} lacks the other {len(committed - retrained)}.")
+    if retrained - committed:
+        print(f"{len(retrained - committed)} of its records have no committed one to compare with.")
+    print(f"FAILED: {failures} beyond the tolerance." if failures else "All are within tolerance.")
+    return not failures
+
+
+def _names_in(records: Path) -> set[str]:
+    """The pretrained network's are left out, because `hcnb run paper` does not make them."""
+    return {file.name for dataset in TOLERANCES for file in records.glob(f"{dataset}_*")}
+
+
+def _origin(record: Record | Measurements) -> str:
+    facts = record.environment
+    processor = facts.get("processor", facts["device"])
+    return f"commit {facts.get('commit', 'unknown')}, torch {facts['torch']}, {processor}"
+
+
+def _bounds_agree(new: Record, old: Record) -> bool:
+    labels = old.settings.labels
+    ours, theirs = (risk_bounds(record.matrix, labels, delta=_DELTA) for record in (new, old))
+    gaps = {name: abs(getattr(ours, name) - getattr(theirs, name)) for name in ("eer", *GUARANTEES)}
+    worst = max(gaps, key=gaps.__getitem__)
+    tolerance = TOLERANCES[old.settings.dataset]
+    agree = gaps[worst] <= tolerance
+    print(f"  The EER is {ours.eer:.4f}, and was {theirs.eer:.4f}.", end=" ")
+    print(f"The largest difference is {gaps[worst]:.4f}, in {worst}:", end=" ")
+    print(f"{'within' if agree else 'BEYOND'} the tolerance of {tolerance}.")
+    return agree
+
+
+def _changed_verdicts(retrained: list[Path]) -> int:
+    """A verdict's rule is in the ablations notebook, so that runs with each set of records."""
+    print("Judging the paper's claims with each set of records, which takes a minute or two.")
+    with tempfile.TemporaryDirectory() as scratch:
+        before, after = Path(scratch, "committed"), Path(scratch, "retrained")
+        (after / "records").mkdir(parents=True)
+        for file in retrained:
+            shutil.copy(file, after / "records")
+        notebook = Notebook("ablations")
+        given = [{"study": "claims", "output_dir": str(each)} for each in (before, after)]
+        jobs = [job for each in given for job in grid(notebook, each, remake=False)]
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+            succeeded = runner.run(jobs)
+        if not succeeded:
+            raise OSError(f"the claims could not be judged ({errors.getvalue()})")
+        old, new = _verdicts(before), _verdicts(after)
+    changed = [claim for claim in old if new.get(claim) != old[claim]]
+    for claim in changed:
+        print(f"  CHANGED: {claim}: {new.get(claim)!r}, which was {old[claim]!r}.")
+    print(f"{len(old) - len(changed)} of {len(old)} claims have the same verdict.")
+    return len(changed)
+
+
+def _verdicts(output_dir: Path) -> dict[str, str]:
+    lines = (output_dir / "claims.md").read_text("utf-8").splitlines()
+    header, _rule, *rows = (line.strip("| ").split(" | ") for line in lines if line[:1] == "|")
+    return {row[0]: row[header.index("Verdict")] for row in rows}

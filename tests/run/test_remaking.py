@@ -1,0 +1,147 @@
+"""`hcnb run paper`, whose progress is its records, and `hcnb compare`."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import hcnb
+from hcnb import _files, experiments
+from hcnb._run import cli, plan
+from hcnb._run.parts import make_jobs
+from hcnb.experiments import _data
+from hcnb.experiments._studies import selection
+from tests.parameters import params_of
+
+MNIST = "mnist_112a712f_labels500_epochs120_sigma0.0001_draws7000_seed0.npz"
+CIFAR = "cifar100_69c0262a_muscle-fd36a802_labels500_epochs7_sigma0.0001_draws7000_seed0.npz"
+
+
+@pytest.fixture
+def hcnb_command(capsys):
+    def run(*words):
+        status = cli.main([*map(str, words)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def listed(output, status):
+    return [line.split()[-1] for line in output.splitlines() if line.lstrip().startswith(status)]
+
+
+def copy_in(folder, pattern):
+    (folder / "records").mkdir(parents=True, exist_ok=True)
+    for file in _files.RECORDS.glob(pattern):
+        shutil.copy(file, folder / "records")
+
+
+def test_the_parts_make_every_committed_record_exactly_once():
+    def records_of(part):
+        digest = _data.official_digest(part.params.dataset)
+        studies = selection.of_notebook(part.params)
+        return {key.file_name for study in studies for key in study.record_keys(digest)}
+
+    parts = [job for job in make_jobs(plan.read_plan("paper", {})) if not job.whole]
+    made = [
+        name for each in parts for name in records_of(each).difference(*map(records_of, each.needs))
+    ]
+    committed = {file.name for file in _files.RECORDS.glob("[mc]*")}
+    assert len(made) == len(set(made)) and committed <= set(made)
+    assert {part.params.output_dir for part in parts} == {_files.default_output_dir() / "remake"}
+
+
+def test_only_the_folders_own_records_count_as_done(tmp_path, hcnb_command):
+    def recorded():
+        return listed(hcnb_command("run", "paper", "--out", tmp_path, "--dry-run")[1], "recorded")
+
+    assert recorded() == [] and [*tmp_path.iterdir()] == []
+    copy_in(tmp_path, MNIST)
+    copy_in(tmp_path, CIFAR)  # its part also makes a control
+    assert recorded() == ["mnist-500-labels-seed0"]
+    copy_in(tmp_path, "cifar100_*supervised*labels500_*seed0.npz")
+    assert recorded() == ["mnist-500-labels-seed0", "cifar100-500-labels-seed0"]
+
+
+def test_the_default_run_retrains_no_record(tmp_path, hcnb_command):
+    _, output = hcnb_command("run", "default", "--out", tmp_path, "--dry-run")
+    assert listed(output, "to run") == ["mnist", "ablations", "cifar100", "theory"]
+
+
+def test_its_notebooks_read_no_committed_record_but_the_pretrained_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv(_files.REMAKE, "1")
+    params = params_of("paper", "mnist", output_dir=tmp_path)
+    assert len(experiments.paper_scale("pretrained", params)) == 4
+    with pytest.raises(OSError, match="is missing"):
+        experiments.paper_scale("mnist", params)
+
+
+def test_the_committed_folder_is_refused_by_any_name(tmp_path, hcnb_command):
+    (tmp_path / "link").symlink_to(_files.RECORDS.parent)
+    for command in ("run", "paper", "--dry-run", "--out"), ("compare",):
+        status, output = hcnb_command(*command, tmp_path / "link")
+        assert status == 1 and "holds the committed records" in output
+
+
+def test_only_takes_the_matching_parts_and_those_that_they_need(hcnb_command):
+    patterns = "--only", "ablations-baselines-500-*", "--only", "cifar100-500-*[12]"
+    assert listed(hcnb_command("run", "paper", "--dry-run", *patterns)[1], "to run") == [
+        "mnist-500-labels-seed0",
+        "cifar100-500-labels-seed1",
+        "cifar100-500-labels-seed2",
+        "ablations-baselines-500-labels",
+    ]
+    status, output = hcnb_command("run", "paper", "--only", "minst*")
+    assert status == 1 and "no part is named like 'minst*'" in output
+
+
+def test_parts_from_two_folders_merge_by_copying_and_draw_nothing(data_dir, tmp_path, hcnb_command):
+    file = tmp_path / "small.yaml"
+    file.write_text("remake: true\ndataset: mnist\ncheckpoints: [20, 40]\nepochs: 1\ndraws: 1")
+    command = "run", file, "--data", data_dir, "--out"
+    for labels in "20", "40":
+        assert hcnb_command(*command, tmp_path / labels, "--only", f"*-{labels}-*")[0] == 0
+        assert not (tmp_path / labels / "figures").exists()
+        shutil.copytree(tmp_path / labels / "records", tmp_path / "all/records", dirs_exist_ok=True)
+    assert listed(hcnb_command(*command, tmp_path / "all", "--dry-run")[1], "to run") == ["mnist"]
+
+
+def test_a_failed_download_is_tried_once_before_any_job(tmp_path, monkeypatch, hcnb_command):
+    def refuse(_dataset, _folder):
+        raise OSError("MNIST could not be downloaded")
+
+    monkeypatch.setattr(_data, "download", refuse)
+    found = hcnb_command("run", "paper", "--out", tmp_path, "--data", tmp_path)
+    assert found == (1, "hcnb: MNIST could not be downloaded\n")
+
+
+def test_compare_fails_with_nothing_to_compare(tmp_path, hcnb_command):
+    copy_in(tmp_path, "pretrained*")
+    status, output = hcnb_command("compare", tmp_path)
+    assert status == 1 and "nothing to compare" in output
+
+
+@pytest.mark.parametrize(
+    "name, share, status",
+    [(MNIST, 0, 0), (MNIST, 0.001, 0), (MNIST, 0.004, 1), (CIFAR, 0.004, 0), (CIFAR, 0.011, 1)],
+)
+def test_compare_holds_each_data_set_to_its_tolerance(name, share, status, tmp_path, hcnb_command):
+    record = hcnb.load(_files.RECORDS / name)
+    wrong = record.matrix._always_wrong.copy()
+    wrong[np.flatnonzero(wrong)[: round(share * len(wrong))]] = False
+    better = replace(record, matrix=replace(record.matrix, _always_wrong=wrong))
+    better.write(tmp_path / "records" / name)
+    found, output = hcnb_command("compare", tmp_path)
+    assert found == status and ("BEYOND" in output) == bool(status)
+    assert f"lacks the other {len([*_files.RECORDS.glob('[mc]*')]) - 1}." in output
+
+
+def test_compare_fails_when_a_study_changes_a_verdict(tmp_path, hcnb_command):
+    (file,) = _files.RECORDS.glob("*labels30000*_norms.json")
+    study = hcnb.load(file)
+    study.values["rows"][0]["complexity"] = 0.001  # the bound then falls at every step
+    study.write(tmp_path / "records" / file.name)
+    status, output = hcnb_command("compare", tmp_path)
+    (changed,) = (line for line in output.splitlines() if "CHANGED" in line)
+    assert status == 1 and "Norm-based bounds may grow" in changed
