@@ -1,1 +1,1 @@
-"""Private. The `hcnb` command: parameter files, jobs, the Dask runner and the kernels."""
+"""Private. The `hcnb` command: parameter files, jobs, the runner, its kernels, and `compare`."""

@@ -53,7 +53,7 @@ def compare(folder: Path) -> bool:
     print(f"Compared {len(shared)} of the {len(committed)} committed records.", end=" ")
     print(f"{folder} lacks the other {len(committed - retrained)}.")
     if retrained - committed:
-        print(f"{len(retrained - committed)} of its records have no committed one to compare with.")
+        print(f"Its records with no committed one to compare with: {len(retrained - committed)}.")
     print(f"FAILED: {failures} beyond the tolerance." if failures else "All are within tolerance.")
     return not failures
 

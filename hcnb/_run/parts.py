@@ -12,6 +12,7 @@ from hcnb._run.jobs import MAX_JOBS, Job
 from hcnb.experiments._data import expected_digest
 from hcnb.experiments._records import stored_files
 from hcnb.experiments._reuse import AFTER_TRAINING
+from hcnb.experiments._settings import RecordKey
 from hcnb.experiments._studies import selection
 
 _FEW_PARTS = 4
@@ -30,7 +31,7 @@ def make_jobs(wholes: list[Job]) -> list[Job]:
     for whole, part in pairs:
         params = part.params
         folder = params.output_dir
-        keys = []  # a user's own records are known only as their notebook runs
+        keys: list[RecordKey] = []  # a user's own records are known only as their notebook runs
         for study in selection.of_notebook(params):
             keys += study.record_keys(digest_of(params.dataset, params.data_dir))
         made_by = {makers.setdefault((folder, key), part) for key in keys} or {part}

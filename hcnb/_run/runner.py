@@ -98,7 +98,9 @@ def _run_in_order(jobs: list[Job], submit: workers.Submit, run_id: str) -> dict[
                 end(job, "not run", ", because a part that it needs failed")
         done, _ = wait(running, _SILENT_SECONDS, FIRST_COMPLETED)
         if running and not done:
-            print(f"      {len(unfinished)} jobs are still running or waiting", flush=True)
+            print(
+                f"      still at work, with {len(unfinished)} of {len(jobs)} jobs left", flush=True
+            )
         for future in done:
             if future.cancelled():
                 raise OSError("the Dask scheduler has gone; the same command resumes")
