@@ -42,13 +42,14 @@ CONTENTS = {
         "outputs/index",
         "docs/performance",
         "docs/formats",
+        "CHANGELOG",
     ],
 }
 
 project = html_title = "hcnb"
 release = hcnb.__version__
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "notebooks/*.ipynb", "outputs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb", "outputs/*.md"]
 exclude_patterns = [".*", "build", "outputs/*/*"]  # so that Sphinx does not search them
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
