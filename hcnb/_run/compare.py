@@ -6,14 +6,15 @@ import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import hcnb
 from hcnb import _files
 from hcnb._bounds.bounds import GUARANTEES, risk_bounds
 from hcnb._run import runner
 from hcnb._run.grids import grid
 from hcnb._run.notebooks import Notebook
-from hcnb.experiments._records import Measurements, Record, read_measurements, read_record
+from hcnb.experiments._records import Measurements, Record
 
-# The most by which the EER or a bound may differ. These were fixed before any comparison.
+# The most by which the EER or a bound of Figure 1 may differ. They are fixed.
 TOLERANCES = {"mnist": 0.003, "cifar100": 0.01}
 _DELTA = 0.05
 
@@ -34,19 +35,23 @@ def compare(folder: Path) -> bool:
     failures = 0
     has_ablations = False
     for name in shared:
-        read = read_record if name.endswith(".npz") else read_measurements
-        new, old = read(folder / "records" / name), read(_files.RECORDS / name)
+        new, old = hcnb.load(folder / "records" / name), hcnb.load(_files.RECORDS / name)
         if new.settings != old.settings:
             raise ValueError(f"{name} in {folder} was made with other settings: {new.settings}")
         print(f"{name}\n  retrained: {_origin(new)}\n  committed: {_origin(old)}")
-        if isinstance(new, Record) and isinstance(old, Record):
-            failures += not _bounds_agree(new, old)
-            has_ablations |= new.settings.variant is not None
-        elif isinstance(new, Measurements) and isinstance(old, Measurements):
+        if isinstance(old, Measurements):
             print(
                 f"  Its measurements {'are identical' if new.values == old.values else 'differ'}."
             )
             has_ablations = True
+        elif old.settings.variant:
+            _largest_difference(new, old)
+            has_ablations = True
+        else:
+            tolerance = TOLERANCES[old.settings.dataset]
+            is_beyond = _largest_difference(new, old) > tolerance
+            print(f"  That is {'BEYOND' if is_beyond else 'within'} the tolerance of {tolerance}.")
+            failures += is_beyond
     if has_ablations:
         failures += _changed_verdicts([folder / "records" / name for name in shared])
 
@@ -69,17 +74,15 @@ def _origin(record: Record | Measurements) -> str:
     return f"commit {facts.get('commit', 'unknown')}, torch {facts['torch']}, {processor}"
 
 
-def _bounds_agree(new: Record, old: Record) -> bool:
+def _largest_difference(new: Record, old: Record) -> float:
+    """Prints and returns it, over the EER and the four bounds."""
     labels = old.settings.labels
     ours, theirs = (risk_bounds(record.matrix, labels, delta=_DELTA) for record in (new, old))
     gaps = {name: abs(getattr(ours, name) - getattr(theirs, name)) for name in ("eer", *GUARANTEES)}
     worst = max(gaps, key=gaps.__getitem__)
-    tolerance = TOLERANCES[old.settings.dataset]
-    agree = gaps[worst] <= tolerance
     print(f"  The EER is {ours.eer:.4f}, and was {theirs.eer:.4f}.", end=" ")
-    print(f"The largest difference is {gaps[worst]:.4f}, in {worst}:", end=" ")
-    print(f"{'within' if agree else 'BEYOND'} the tolerance of {tolerance}.")
-    return agree
+    print(f"The largest difference is {gaps[worst]:.4f}, in {worst}.")
+    return gaps[worst]
 
 
 def _changed_verdicts(retrained: list[Path]) -> int:

@@ -122,6 +122,8 @@ def _say(name: str, text: str | None) -> None:
 def _task(job: Job, run_id: str) -> Task:
     variables = dict.fromkeys(_THREAD_LIMITS, str(workers.threads_per_job())) | {
         "TQDM_DISABLE": "1",
+        # A loop over a set must have the same order in a part as in its whole notebook.
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
         _files.RUN_FOLDER: str(_rows_file(job, run_id).parent),
         _files.JOB_ROWS: str(_rows_file(job, run_id)),
         _files.SHARED_CACHE: str(job.home / "cache"),
@@ -131,8 +133,6 @@ def _task(job: Job, run_id: str) -> Task:
     }
     if job.remake:
         variables[_files.REMAKE] = "1"
-    if "PYTHONHASHSEED" in os.environ:  # a Dask worker has set its own
-        variables["PYTHONHASHSEED"] = os.environ["PYTHONHASHSEED"]
     build = partial(job.notebook.to_execute, job.values, job.whole)
     working_dir = job.notebook.file.parent if job.notebook.file else None
     return Task(job.name, build, job.executed, variables, working_dir)

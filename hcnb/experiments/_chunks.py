@@ -49,7 +49,8 @@ def map_chunks(
     size = whole_number("size", size)
     recompute = flag("recompute", recompute)
     chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
-    call = Call(params, key, [function])
+    # With no key, the combinations of a grid share nothing, and each has its own output folder.
+    call = Call(params, key, [function], () if key else params.output_dir, has_runs=False)
     folder = cache_dir(params.output_dir) if key else run_folder()
 
     def result_of(chunk: np.ndarray, wait: bool) -> np.ndarray:

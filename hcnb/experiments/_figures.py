@@ -88,9 +88,10 @@ def _by_settings(table: pd.DataFrame, x: str) -> dict[str, pd.DataFrame]:
     names = [*_SETTINGS, *table.attrs.get(OWN_COLUMNS, ())]
     texts = table.filter(names).drop(columns=x, errors="ignore").map(str)
     varied = [name for name in texts if texts[name].nunique() > 1]
-    if not varied and x == "labels" and "data_digest" in table:  # other data, or another function
-        texts["data_digest"] = table.data_digest.str[:8]
-        varied = ["data_digest"]
+    if x == "labels" and "data_digest" in table:  # it covers the data, and a user's functions
+        texts["data_digest"] = table.data_digest.str[:8].to_numpy()
+        if _combinations(texts, [*varied, "data_digest"]) > _combinations(texts, varied):
+            varied.append("data_digest")
     labels = [", ".join(f"{name} = {row[name]}" for name in varied) for _, row in texts.iterrows()]
     groups = dict(list(table.groupby(np.array(labels), sort=False)))
     if len(groups) > len(_LINES):
@@ -103,6 +104,10 @@ def _by_settings(table: pd.DataFrame, x: str) -> dict[str, pd.DataFrame]:
             f"the table has several runs with the same {x} and seed: select one of each"
         )
     return groups
+
+
+def _combinations(table: pd.DataFrame, columns: list[str]) -> int:
+    return len(set(map(tuple, table[columns].to_numpy())))
 
 
 def _plot_curve(axes: Axes, runs: pd.DataFrame, x: str, name: str, style: dict[str, Any]) -> None:

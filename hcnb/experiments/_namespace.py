@@ -1,18 +1,16 @@
 """Read the parameters of a notebook that is running, from its globals and its history of cells."""
 
 import ast
-import math
 import os
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hcnb import _files
-from hcnb._checks import as_array
+from hcnb._checks import brief
+from hcnb.experiments._describe import describe
 from hcnb.experiments._parameters import Parameters, is_own, read, readers, required_names
 from hcnb.experiments._spelling import check_names
 
@@ -58,22 +56,27 @@ def parameters(notebook: str, namespace: Mapping[str, Any]) -> Parameters:
     last = declared_in(cells.get(newest, ""))
     # papermill puts its cell right after the notebook's, which may lack the heading.
     previous = declared_in(cells.get(newest - 1, ""))
-    is_injected = not previous.keys() <= last.keys()  # or else the user ran their cell again
+    is_run_again = previous.keys() <= last.keys() or running_cell().id is not None
 
     known = list(readers(notebook))
     if not is_own(notebook):
         check_names("parameter", last, dict.fromkeys(known + _own_names(notebook, namespace)))
-    elif is_injected:
+    elif not is_run_again:
         check_names("parameter", last, dict.fromkeys([*previous, *known]))
-    if is_injected:
+    if not is_run_again:
         check_derived(cells[newest - 1], last)
-    unset = {name: previous[name] for name in previous if namespace.get(name, "") is None}
+    unset = {name: previous[name] for name in previous if _is_none(namespace.get(name, ""))}
     params = read(notebook, {**namespace, **unset})
     _readings[notebook] = _Reading(namespace, newest, params)
 
     if not namespace.get("output_dir") and _would_overwrite_ours(params):
         return replace(params, output_dir=params.output_dir / "own" / notebook)
     return params
+
+
+def _is_none(value: object) -> bool:
+    """`papermill -f` passes the word None as text."""
+    return value is None or (isinstance(value, str) and value == "None")
 
 
 def _would_overwrite_ours(params: Parameters) -> bool:
@@ -84,8 +87,12 @@ def _would_overwrite_ours(params: Parameters) -> bool:
 
 
 def _parameter_cells(namespace: Mapping[str, Any]) -> dict[int, str]:
-    history = enumerate(namespace.get("In", ()))
-    return {place: source for place, source in history if source.startswith(HEADING)}
+    cells = {}
+    for place, source in enumerate(namespace.get("In", ())):
+        with suppress(SyntaxError):  # the reader has since corrected it
+            if source.startswith(HEADING) and ast.parse(source):
+                cells[place] = source
+    return cells
 
 
 def _own_names(notebook: str, namespace: Mapping[str, Any]) -> list[str]:
@@ -121,77 +128,56 @@ def check_current(params: Parameters) -> None:
 
 def declared_in(source: str) -> dict[str, Any]:
     """The names that a cell assigns, each with its value or with NOT_A_LITERAL."""
-    values = {}
+    values: dict[str, Any] = {}
     for statement in ast.parse(source).body:
-        if isinstance(statement, ast.Assign):
-            values[ast.unparse(statement.targets[0])] = _literal(statement.value)
-        elif isinstance(statement, ast.AnnAssign) and statement.value:
-            value = _literal(statement.value)
-            if type(value) is int and ast.unparse(statement.annotation).startswith("float"):
-                value = float(value)  # as in `decay: float = 0`
-            values[ast.unparse(statement.target)] = value
+        if not isinstance(statement, ast.Assign | ast.AnnAssign) or not statement.value:
+            continue
+        names = _names(statement, ast.Store)
+        values |= dict.fromkeys(names, NOT_A_LITERAL)
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        plain = ast.Assign([*targets], statement.value, lineno=0)
+        has_calls = any(isinstance(node, ast.Call | ast.Lambda) for node in ast.walk(plain))
+        if has_calls or _names(plain, ast.Load):
+            continue
+        # It has only constants, as in `a, b = 1, 10**3`, so running it touches nothing else.
+        with suppress(Exception):  # the kernel will report it
+            exec(ast.unparse(plain), {}, values)
+        is_float = ast.unparse(getattr(statement, "annotation", ast.Pass())).startswith("float")
+        if is_float and names and type(values[names[0]]) is int:  # as in `decay: float = 0`
+            values[names[0]] = float(values[names[0]])
     return values
 
 
-def _literal(expression: ast.expr) -> Any:
-    try:
-        return ast.literal_eval(expression)
-    except (ValueError, TypeError):
-        return NOT_A_LITERAL
+def _names(node: ast.AST, use: type) -> list[str]:
+    """The globals that running this code reads or sets at once. A function's body runs later."""
+    if isinstance(node, ast.Name):
+        return [node.id] if isinstance(node.ctx, use) else []
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        return _names(node.args, use)
+    found = [name for child in ast.iter_child_nodes(node) for name in _names(child, use)]
+    local = [name for loop in getattr(node, "generators", ()) for name in _names(loop, ast.Store)]
+    return [name for name in found if name not in local]
 
 
 def check_derived(source: str, given: Collection[str]) -> None:
     """papermill sets its values after this cell, too late for anything that the cell derives."""
     for statement in ast.parse(source).body:
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        used = [name.id for name in names if isinstance(name.ctx, ast.Load) and name.id in given]
-        made = [name.id for name in names if isinstance(name.ctx, ast.Store)]
-        if used and made and made[0] not in given and not isinstance(statement, ast.FunctionDef):
+        used = [name for name in _names(statement, ast.Load) if name in given]
+        made = _names(statement, ast.Store)
+        line = ast.unparse(statement).splitlines()[0]
+        is_harmless = line.startswith(("assert ", "print(")) or (made and set(made) <= set(given))
+        if used and not is_harmless:
+            derived = next((name for name in made if name not in given), brief(repr(line)))
             raise ValueError(
-                f"the parameters cell computes {made[0]} from {used[0]}, before {used[0]} gets "
-                f"its new value: move the line that sets {made[0]} to a later cell"
+                f"the parameters cell computes {derived} from {used[0]}, before {used[0]} gets "
+                "its new value: move that line to a later cell"
             )
-
-
-def describe(value: Any) -> Any:
-    """The value in a form that JSON can hold. A function is described by its name."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, bool | int | str | None):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if isinstance(value, dict):
-        return {str(name): describe(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(describe, value), key=repr)
-    if isinstance(value, Parameters):  # a part and its whole notebook have different ones
-        return "params"
-    if callable(value):
-        return _function_name(value)
-    if hasattr(value, "shape"):  # the text of an array leaves out its middle
-        return f"array {_files.array_digest(as_array('a parameter', value))[:16]}"
-    return str(value)
-
-
-def _function_name(function: Any) -> str:
-    if isinstance(function, partial):
-        arguments = describe(function.args), describe(function.keywords)
-        return f"{_function_name(function.func)}{arguments}"
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    if name.endswith("<lambda>"):  # it has no name, so its expression stands in for one
-        code = function.__code__
-        constants = [each for each in code.co_consts if not isinstance(each, type(code))]
-        return f"lambda{code.co_code, code.co_names, constants, describe(function.__defaults__)}"
-    return name
 
 
 class Cell(NamedTuple):
     source: str
     execution: int  # counts the cells that have run
-    identity: str | int  # in Jupyter, it stays the same when the cell is run again
+    id: str | None  # only Jupyter sends one, and it stays the same when the cell is run again
 
 
 def running_cell() -> Cell:
@@ -199,7 +185,7 @@ def running_cell() -> Cell:
     ipython = sys.modules.get("IPython")
     shell = ipython and ipython.get_ipython()
     if not shell:
-        return Cell("", 0, 0)
+        return Cell("", 0, None)
     history = shell.user_ns["In"]
     metadata = getattr(shell, "parent_header", {}).get("metadata", {})
-    return Cell(history[-1], len(history), metadata.get("cellId", len(history)))
+    return Cell(history[-1], len(history), metadata.get("cellId"))

@@ -208,6 +208,8 @@ def read(notebook: str, given: Mapping[str, Any]) -> Parameters:
             f"{notebook!r} names a shipped notebook, whose parameters include "
             f"{', '.join(missing)}: declare those too, or give your own experiment another name"
         )
+    if is_own(notebook):
+        given = {name: value for name, value in given.items() if value is not None}
     given = {**OWN_DEFAULTS, **_OPTIONAL, **given}
     values = {name: reader(name, given[name]) for name, reader in readers(notebook).items()}
 

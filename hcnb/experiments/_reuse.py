@@ -7,20 +7,21 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from hcnb._checks import refuse
 from hcnb._files import RUN_FOLDER, Snapshot, repr_digest, write_text
 from hcnb.experiments._cache import stage
-from hcnb.experiments._namespace import describe, own_values, running_cell
+from hcnb.experiments._describe import describe
+from hcnb.experiments._namespace import own_values, running_cell
 from hcnb.experiments._parameters import Parameters, literals
 
 # The standard parameters that a user's network, and a chunk, are taken not to depend on.
 AFTER_TRAINING = ("sigma", "draws", "delta")
 _NOT_COVERED = ("checkpoints", "seed", "study", "recompute", "device", "output_dir", "sweep_only")
-_calls_so_far: Counter[tuple] = Counter()  # by name, in each execution of a cell
-_places: dict[str, list[tuple]] = {}  # by name, where in the notebook each call is
+_calls_so_far: Counter[tuple] = Counter()
 
 
 class Call:
@@ -37,6 +38,7 @@ class Call:
         functions: Sequence[Callable[..., Any]],
         inputs: object = (),
         ignored: Sequence[str] = (*AFTER_TRAINING, "data_dir"),
+        has_runs: bool = True,  # one for each checkpoint and seed
     ) -> None:
         if not (key is None or (isinstance(key, str) and key)):
             raise refuse("key", key, 'a text such as "v1", or None')
@@ -51,7 +53,8 @@ class Call:
         self._has_reported = False
 
         name = repr_digest((key, describe(functions), sorted(self._covered.items()), inputs))
-        number, self.place = (0, "") if key else _number(name)
+        runs = list(product(params.checkpoints or [None], params.seed)) if has_runs else []
+        number, self.place = (0, "") if key else _number(name, runs or [None])
         self.digest = repr_digest((name, number))
         if not key:
             _warn_once_in_a_run()
@@ -80,19 +83,24 @@ class Call:
         print(line, file=sys.stderr if run_folder() else sys.stdout)  # `hcnb run` shows stderr
 
 
-def _number(name: str) -> tuple[int, str]:
+def _number(name: str, runs: Sequence[object]) -> tuple[object, str]:
     """Tells apart the calls that have no key and the same name, such as those of a loop.
 
-    The number counts them through the notebook. A cell that is run again keeps its numbers.
-    The text says where the call is, in the same way in a part as in the whole notebook.
+    The first value names the call's records, so it stays the same when a cell is run again.
+    The second says where the call is, in the same way in a part as in the whole notebook.
     """
     cell = running_cell()
-    _calls_so_far[name, cell.execution] += 1
-    within_cell = _calls_so_far[name, cell.execution]
-    places = _places.setdefault(name, [])
-    if (cell.identity, within_cell) not in places:
-        places.append((cell.identity, within_cell))
-    return places.index((cell.identity, within_cell)), repr_digest((cell.source, within_cell))
+    within_cell = _count(name, cell.execution, runs)
+    number = (cell.id, within_cell) if cell.id else _count(name, None, runs)
+    return number, repr_digest((cell.source, within_cell))
+
+
+def _count(name: str, scope: int | None, runs: Sequence[object]) -> int:
+    """Each run is counted apart, since a part has only one of the checkpoints and seeds."""
+    count = 1 + max(_calls_so_far[name, scope, run] for run in runs)
+    for run in runs:
+        _calls_so_far[name, scope, run] = count
+    return count
 
 
 def run_folder() -> Path | None:

@@ -76,6 +76,7 @@ def test_runs_are_never_joined_across_their_settings():
 
     for name in "sigma", "rate", "data_digest":
         assert curves(**{name: [*"aabbcc"]}) == [[0, 1], [2, 3], [4, 5]]
+    assert curves(sigma=[*"aabbbb"], data_digest=[*"aaaabb"]) == [[0, 1], [2, 3], [4, 5]]
     with pytest.raises(ValueError, match="6 combinations of sigma"):
         curves(sigma=range(6))
     with pytest.raises(ValueError, match="several runs with the same labels"):

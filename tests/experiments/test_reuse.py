@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -39,7 +40,6 @@ def kernel(tmp_path, monkeypatch):
 
     def kernel(**own):
         _reuse._calls_so_far.clear()
-        _reuse._places.clear()
         cell = "# Parameters\n" + "".join(f"{name} = None\n" for name in own)
         kernel.globals = {"In": ["", cell], "draws": 3, "output_dir": tmp_path, **own}
         return experiments.parameters("mine", kernel.globals)
@@ -96,8 +96,10 @@ def test_a_key_shares_a_network_between_sigmas_and_says_so(kernel, monkeypatch, 
         ({(1, 2): 3}, {(1, 2): 4}),
         (np.arange(5000), np.arange(5000) * (np.arange(5000) != 2500)),
         (nn.ReLU, nn.Tanh),
+        (nn.LeakyReLU(0.1), nn.LeakyReLU(0.5)),
+        (nn.Linear(1, 1), nn.Linear(1, 1)),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_own_parameters_are_read_at_each_call(first, second, key, kernel, monkeypatch):
     assert sweep(params := kernel(k=first), key=key).error == 0
@@ -133,8 +135,8 @@ def test_the_calls_of_a_loop_with_no_key_each_keep_a_record(kernel):
 
 
 def test_in_jupyter_a_cell_that_is_run_again_replaces_only_its_own_record(kernel, monkeypatch):
-    params = kernel()
-    for execution, (cell, sign) in enumerate([("a", 1), ("b", 1), ("a", -1)]):
+    for execution, (cell, sign) in enumerate([("a", 1), ("b", 1), ("b", -1)]):
+        params = kernel()  # even after a restart
         monkeypatch.setattr(_reuse, "running_cell", partial(Cell, "same code", execution, cell))
         monkeypatch.setenv("SIGN", str(sign))
         sweep(params)
@@ -146,13 +148,32 @@ def test_a_part_hands_its_result_only_to_the_same_call(kernel, monkeypatch, tmp_
     monkeypatch.setenv(_files.RUN_FOLDER, str(tmp_path / "run"))
 
     def in_a_new_job(source):
-        monkeypatch.setattr(_reuse, "running_cell", partial(Cell, source, 1, 1))
+        monkeypatch.setattr(_reuse, "running_cell", partial(Cell, source, 1, None))
         return sweep(kernel())
 
     assert in_a_new_job("tagged").error == 0
     monkeypatch.setenv("SIGN", "-1")
     assert in_a_new_job("tagged")[["error", "source"]].tolist() == [0, "computed"]
     assert in_a_new_job("an earlier cell, which no part runs").error == 1
+
+
+def test_a_loop_over_the_seeds_is_numbered_as_its_parts_number_it(kernel):
+    def digests(seeds):
+        params = kernel()
+        found = {}
+        for sign, seed in product((1, -1), seeds):
+            run = sweep(replace(params, seed=(seed,)), train=lambda *given: train(*given, sign))  # noqa: B023
+            found[sign, seed] = run.data_digest
+        return found
+
+    assert digests([0, 1]) == digests([0]) | digests([1])
+
+
+def test_a_key_covers_every_name_that_the_parameters_cell_sets(kernel):
+    params = kernel()
+    kernel.globals["In"] += ["# Parameters\nsyntax error", "# Parameters\na, b = 1, 2\nc = d = 3"]
+    kernel.globals |= {"a": 1, "b": 2, "c": 3, "d": 3}
+    assert sweep(params, key="v1")[[*"abcd"]].tolist() == [1, 2, 3, 3]
 
 
 def test_in_a_copy_of_our_notebook_a_key_covers_the_epochs(tmp_path, monkeypatch):

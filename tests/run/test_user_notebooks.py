@@ -1,6 +1,7 @@
 """A parameter file that names a notebook by its path."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import nbformat
@@ -106,6 +107,23 @@ def test_a_default_that_is_derived_from_a_given_value_is_refused(line, jobs):
         experiments.parameters("mine", {"In": history})
 
 
+@pytest.mark.parametrize(
+    "line, is_refused",
+    [
+        ("os.environ['K'] = str(k)", True),
+        ("settings.update(k=k)", True),
+        ("def f(n=k): pass", True),
+        ("def f(): return k", False),
+        ("units = [2**k for k in range(3)]", False),
+        ("assert k > 0", False),
+    ],
+)
+def test_any_early_use_of_a_given_value_is_refused(line, is_refused, jobs):
+    write(Path("a b/plain.ipynb"), f"k = 10**3\n{line}")
+    with pytest.raises(ValueError, match="from k") if is_refused else nullcontext():
+        assert len(jobs("notebooks: plain.ipynb\nk: [0, 50]")) == 2
+
+
 def test_with_no_cell_tagged_sweep_a_list_of_seeds_is_an_axis_like_any_other(jobs):
     write(Path("a b/my own.ipynb"), DECLARED, 'experiments.parameters("mine", globals())')
     found = jobs("notebooks: my own.ipynb\ncheckpoints: 3 4\nseed: [1, 2]")
@@ -189,7 +207,8 @@ def logged(name, value):
     return value
 
 offset = int(pathlib.Path("offset.txt").read_text())
-(feature,) = experiments.map_chunks(lambda rows: logged("chunk", rows + offset), [100], params)
+shift = lambda rows: logged("chunk", rows + offset + draws)
+(feature,) = experiments.map_chunks(shift, [100], params)
 for factor in 1, 2:
     measure = lambda run: logged("study", {"x": factor * (feature + int(os.environ["K"]))})
     experiments.study("loop", params, measure=measure)
@@ -207,6 +226,7 @@ def test_with_no_key_each_call_runs_once_in_each_run(jobs, capsys):
         assert set(table.source) == {"computed"}
         return sorted(table.x), sorted(Path("a b/calls.log").read_text().split())
 
-    write(Path("a b/mine.ipynb"), "checkpoints = [1]\nk = 0", ("sweep", NO_KEY))
-    assert run("k: [0, 50]", 0) == ([100, 150, 200, 300], ["chunk"] * 2 + ["study"] * 4)
-    assert run("checkpoints: 1 2", 1) == ([101, 101, 202, 202], ["chunk"] + ["study"] * 4)
+    write(Path("a b/mine.ipynb"), "checkpoints = [1]\nk = 0\ndraws = 1", ("sweep", NO_KEY))
+    assert run("k: [0, 50]", -1) == ([100, 150, 200, 300], ["chunk"] * 2 + ["study"] * 4)
+    assert run("draws: [1, 2]", 0)[0] == [101, 102, 202, 204]
+    assert run("checkpoints: 1 2", 0) == ([101, 101, 202, 202], ["chunk"] + ["study"] * 4)

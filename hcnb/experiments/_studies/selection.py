@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hcnb.experiments._namespace import describe, own_values
+from hcnb.experiments._describe import describe
+from hcnb.experiments._namespace import own_values
 from hcnb.experiments._parameters import TRAINING_POINTS, Parameters, check_plain_name, is_own
 from hcnb.experiments._reuse import Call
 from hcnb.experiments._studies.table import ABLATIONS, UNKNOWN_EPOCHS, Study
