@@ -50,7 +50,8 @@ def load(source: _files.Location) -> _Any:
     Returns
     -------
     A certificate, an audit or an audit plan. It is a copy, whose changes reach the file only
-    through `to_json`. Or else a record, a study or a result, as docs/formats.md describes them.
+    through `to_json`. A classifier's audit from a path takes no labels: see `ClassifierAudit.open`.
+    Or else a record, a study or a result, as docs/formats.md describes them.
 
     Examples
     --------
@@ -71,7 +72,10 @@ def load(source: _files.Location) -> _Any:
     if content["format"] == _records.STUDY_FORMAT:
         return _records.measurements_of(content)
     if content["format"] == ledger.AUDIT_FORMAT:
-        return classifier.audit_of(ledger.Ledger.from_content(content))
+        stored = ledger.Ledger.from_content(content)
+        if stored.settings["model"] and not _files.is_text(source):  # it would seem to save itself
+            stored.copied_from = _Path(source)
+        return classifier.audit_of(stored)
     if content["format"] == _plan.FORMAT:
         return _plan.AuditPlan._from_content(content)
     return _certificate.Certificate._from_content(content)

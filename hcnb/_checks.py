@@ -101,6 +101,14 @@ def checked_range(loss_range: Any) -> tuple[float, float]:
     return low, high
 
 
+def undeclared_range(source: str) -> ValueError:
+    """Losses that happen to lie below 1 do not show that every loss must."""
+    return ValueError(
+        f"{source} a value other than 0 or 1, so the bound needs loss_range=(low, high): give a "
+        "range that holds for every possible loss, not only for those observed"
+    )
+
+
 def check_within(source: str, values: np.ndarray, loss_range: tuple[float, float]) -> None:
     """Compare in the values' own precision: a float32 that was clipped at 0.1 is above 0.1."""
     with np.errstate(over="ignore"):
@@ -149,34 +157,3 @@ def as_array(name: str, values: Any) -> np.ndarray:
 def is_column(shape: Sequence[int]) -> bool:
     """Whether the shape is (N,) or (N, 1)."""
     return len(shape) == 1 or tuple(shape[1:]) == (1,)
-
-
-def index_of(values: Any) -> Any:
-    """The index of a pandas object, or None for anything else."""
-    return values.index if hasattr(values, "iloc") else None
-
-
-def check_same_order(**named: Any) -> None:
-    """Refuse two arguments that have the same index in different orders: we match by position."""
-    first, second = named
-    one, other = map(index_of, named.values())
-    if one is None or other is None or one.equals(other) or len(one) != len(other):
-        return
-    if one.isin(other).all() and other.isin(one).all():
-        raise ValueError(
-            f"{first} and {second} have the same index in different orders: reindex one like the "
-            "other, or pass arrays to match them by position"
-        )
-
-
-def warn_if_shuffled(name: str, values: Any) -> None:
-    """We read values by position, but an index that shuffles 0 to N - 1 may number the points."""
-    index = index_of(values)
-    if index is None or index.is_monotonic_increasing or index.dtype.kind not in "iu":
-        return
-    if np.array_equal(np.sort(index), np.arange(len(index))):
-        warnings.warn(
-            f"{name} is read by position, and its index is shuffled: if the index numbers the "
-            f"points, pass {name}.sort_index(); otherwise pass {name}.to_numpy()",
-            stacklevel=3,
-        )

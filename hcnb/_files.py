@@ -28,6 +28,7 @@ SHARED_CACHE = "_HCNB_CACHE_DIR"
 RUN_FOLDER = "_HCNB_RUN_DIR"  # where the jobs hand their results on, until the command ends
 REMAKE = "_HCNB_REMAKE"  # if set, the committed records are being made again, and are not read
 JOB_ROWS = "_HCNB_ROWS"  # the file for its rows of results.csv, which the run gathers
+_ANY_VERSION = 10**6
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
 
 # Folders. A wheel holds the shipped files inside the package, and a checkout has them beside it.
@@ -111,6 +112,18 @@ def _copy_permissions(source: Path, copy: Path) -> None:
             os.chown(copy, status.st_uid, -1)  # last, since only root may do it
     with suppress(OSError):
         copy.chmod(stat.S_IMODE(status.st_mode))
+
+
+def check_replaceable(file: Path, kind: str, is_spent: Callable[[], bool]) -> None:
+    """The rule for every file that a user names: we replace only our own, and lose nothing.
+
+    `is_spent` says whether the file is an earlier one of this `kind`, with no label or plan that
+    the new one would lack.
+    """
+    if file.is_file() and file.stat().st_size and not is_spent():
+        raise ValueError(
+            f"{file} already holds something other than an earlier {kind}: choose a new name"
+        )
 
 
 def write_text(path: Path, text: str) -> None:
@@ -206,13 +219,23 @@ class Snapshot:
 def dump_document(
     kind: str, version: int, content: dict[str, Any], path: Location | None, replace: bool = True
 ) -> str:
-    """Return the document's text, and write it to `path` too if there is one."""
+    """Return the document's text, and write it to `path` too if there is one.
+
+    It may replace another document of this kind. Without `replace`, only an identical one.
+    """
     text = b"".join(_document_pieces(kind, version, content)).decode()
-    if path is not None:
-        file = Path(path).expanduser()
-        if not replace and file.is_file() and file.read_bytes() not in (b"", text.encode()):
-            raise ValueError(f"{file} already holds something else: load it, or choose a new name")
-        write_text(file, text)
+    if path is None:
+        return text
+    file = Path(path).expanduser()
+
+    def is_spent() -> bool:
+        with suppress(ValueError):
+            earlier = parse_document(file, {kind: _ANY_VERSION})
+            return replace or earlier == parse_document(text, {kind: version})
+        return False
+
+    check_replaceable(file, kind.removeprefix("hcnb-") if replace else "copy of it", is_spent)
+    write_text(file, text)
     return text
 
 
@@ -269,6 +292,11 @@ def _is_base64(text: str) -> bool:
     return text.isascii() and not text.encode().translate(None, delete=_BASE64)
 
 
+def is_text(source: Location) -> bool:
+    """Whether it is a document itself, perhaps after a byte-order mark, and not a path."""
+    return isinstance(source, str) and source.removeprefix("\ufeff").lstrip().startswith("{")
+
+
 def parse_document(
     source: Location, newest: dict[str, int], unchecked: str | None = None
 ) -> dict[str, Any]:
@@ -276,11 +304,10 @@ def parse_document(
 
     `unchecked` names a format that has no checksum.
     """
-    text = source.removeprefix("\ufeff") if isinstance(source, str) else ""  # a byte-order mark
-    is_text = text.lstrip().startswith("{")
-    name = "the text" if is_text else os.fspath(source)
+    name = "the text" if is_text(source) else os.fspath(source)
     try:
-        document = json.loads(text if is_text else Path(source).expanduser().read_bytes())
+        saved = str(source).encode() if is_text(source) else Path(source).expanduser().read_bytes()
+        document = json.loads(saved)
         kind = document["format"]
         version = document["version"]
         is_too_new = version > newest[kind]

@@ -25,7 +25,7 @@ _SPOT_CHECK_SHARE = 0.1  # of delta
 # We warn where an uneven p adds more than both of these to the allowance.
 _NOTABLE_ALLOWANCE = 0.01
 _NOTABLE_SHARE = 0.1  # of the direct bound
-_FALSE_ALARM_ODDS = 1e6  # against a warning about a true xi
+_FALSE_ALARM_ODDS = 1e6  # against refusing a true xi
 _MOST_WORKSPACE = 5 * 10**8  # bytes, for the SVD and the kept Gram columns together
 
 
@@ -72,7 +72,7 @@ def risk_bounds(
         The probability that a bound fails.
     loss_range : (low, high), optional
         It must hold for every possible loss, not only for those observed. A `loss_matrix` carries
-        its own, and for an array the default is (0, 1).
+        its own. An array needs one unless every loss is 0 or 1.
     xi : float, optional
         For unbounded losses, in place of a range: every product l_n l_k is sub-Gaussian with
         parameter xi^2. Then (22) and (23) hold, and `.split` and `.direct` are infinite.
@@ -92,10 +92,9 @@ def risk_bounds(
     delta = probability("delta", delta)
     matrix = losses if isinstance(losses, AnyLossMatrix) else None
     if xi is None:
-        if loss_range is None:
-            loss_range = matrix.loss_range if matrix else (0, 1)
-        low, high = checked_range(loss_range)
-        merged = read_losses(losses, (low, high))
+        usual_range = matrix.loss_range if matrix else (0, 1)
+        low, high = checked_range(usual_range if loss_range is None else loss_range)
+        merged = read_losses(losses, (low, high), needs_range=loss_range is None and not matrix)
     else:
         xi = positive("xi", xi)
         low, high = (0, 1)  # the losses are not rescaled
@@ -158,10 +157,9 @@ def _check_xi(xi: float, losses: MergedLosses, loss_range: Any, p: Any, audit_si
     with np.errstate(over="ignore"):
         spread = max(squares.std(axis=1).max() for squares in parts)
     if spread > xi * math.sqrt(1 + 2 * math.sqrt(tail) + 2 * tail):
-        warnings.warn(
-            f"the draws contradict xi={xi:g}, so these bounds do not hold: a squared loss has a "
-            f"standard deviation of {spread:.3g}, and xi cannot be less",
-            stacklevel=3,
+        raise ValueError(
+            f"the draws contradict xi={xi:g}: a squared loss has a standard deviation of "
+            f"{spread:.3g}, and xi cannot be less. Declare a larger xi, or a loss_range"
         )
 
 

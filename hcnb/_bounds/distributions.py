@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
-from hcnb._checks import as_array, check_same_order, index_of, non_negative, warn_if_shuffled
+from hcnb._checks import as_array, non_negative
+from hcnb._matching import index_of, match_rows
 
 _SUM_TOLERANCE = 1e-6  # admits vectors normalised in float32
 
@@ -44,11 +45,10 @@ def read_vertices(p: Any, points: int, losses: object = None) -> np.ndarray:
     allowed = f"p must be None, {points} probabilities, or K rows of {points} probabilities"
     # The points are a Series's index, and a DataFrame's columns.
     parts = p if isinstance(p, list | tuple) else [p]
-    for by_point in parts:
-        if index_of(by_point) is not None:
-            check_same_order(losses=losses, p=by_point.T)
-            if index_of(losses) is None:
-                warn_if_shuffled("p", by_point.T)
+    by_point = [part.T for part in parts if index_of(part) is not None]
+    for part in by_point:
+        match_rows({"losses": losses, "p": part})
+        match_rows({"p": part, "the first row of p": by_point[0]})
     values = as_array("p", p)
     try:
         vertices = np.atleast_2d(values.astype(float))

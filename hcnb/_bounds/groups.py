@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hcnb._checks import as_array
+from hcnb._matching import match_rows
 
 
 def _group_name(name: Any) -> Any:
@@ -14,27 +15,35 @@ def _group_name(name: Any) -> Any:
     return name.tolist() if hasattr(name, "tolist") and not is_date else name
 
 
-def read_groups(groups: Any, points: int, limit: int) -> tuple[np.ndarray, pd.Index]:
+def as_one_table(groups: Any) -> Any:
+    """A list of Series is a table with those columns. Anything else is returned as it is."""
+    is_listed = isinstance(groups, list | tuple) and len(groups) > 0
+    if not (is_listed and all(isinstance(part, pd.Series) for part in groups)):
+        return groups
+    columns = match_rows({f"column {n} of groups": part for n, part in enumerate(groups, start=1)})
+    return pd.concat([part.set_axis(columns[0].index) for part in columns], axis=1)
+
+
+def read_groups(
+    groups: Any, points: int, limit: int, name: str = "groups"
+) -> tuple[np.ndarray, pd.Index]:
     """Return each point's group as a number, and the name that each number stands for."""
     kind = type(groups).__name__
-    is_listed = isinstance(groups, list | tuple | range | pd.MultiIndex)
-    if is_listed and len(groups) and all(isinstance(part, pd.Series) for part in groups):
-        groups = pd.concat(groups, axis=1)
-    elif is_listed:
+    if isinstance(groups, list | tuple | range | pd.MultiIndex):
         groups = pd.Series([*map(_group_name, groups)])
     elif hasattr(groups, "detach") or isinstance(groups, np.ndarray):
-        groups = as_array("groups", groups)
+        groups = as_array(name, groups)
     shape = tuple(getattr(groups, "shape", ()))
     if shape[:1] != (points,) or len(shape) > 2 or 0 in shape:
         raise ValueError(
-            f"groups is a {kind} of shape {shape}: it needs one name for each of the {points:,} "
+            f"{name} is a {kind} of shape {shape}: it needs one name for each of the {points:,} "
             "points, or one row of names"
         )
     columns = pd.DataFrame(groups)
     is_missing = columns.isna().any(axis=1).to_numpy()
     if is_missing.any():
         raise ValueError(
-            f"groups is missing at position {is_missing.argmax()}: give that point a group"
+            f"{name} is missing at position {is_missing.argmax()}: give that point a name"
         )
     if columns.shape[1] == 1:
         codes, values = pd.factorize(columns.iloc[:, 0])
@@ -43,7 +52,7 @@ def read_groups(groups: Any, points: int, limit: int) -> tuple[np.ndarray, pd.In
         codes, values = pd.MultiIndex.from_frame(columns).factorize()
         names = values.set_names(list(columns))
     if len(names) > limit:
-        raise ValueError(f"groups has {len(names):,} names: the limit is {limit:,}")
+        raise ValueError(f"{name} has {len(names):,} names: the limit is {limit:,}")
     return codes, names
 
 

@@ -13,16 +13,18 @@ from scipy.special import betainccinv
 
 from hcnb._bounds.certificate import percent, rounded
 from hcnb._bounds.concentration import mean_upper
-from hcnb._bounds.groups import indices_by_part, read_groups
+from hcnb._bounds.groups import as_one_table, indices_by_part, read_groups
+from hcnb._bounds.matrix import is_zero_or_one
 from hcnb._checks import (
     as_array,
     brief,
-    check_same_order,
     check_within,
     checked_range,
     is_column,
     probability,
+    undeclared_range,
 )
+from hcnb._matching import match_rows
 
 MAX_GROUPS = 10_000
 _MAX_ROWS_SHOWN = 60
@@ -34,7 +36,7 @@ _FIXED_BEFOREHAND = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HoldoutBound:
-    """Bounds on the expected loss on unseen data. With groups, they are the `worst` group's.
+    """Bounds on the expected loss on unseen data. With groups, each holds for every group.
 
     Each of `upper` and `lower` fails with probability at most delta.
     """
@@ -42,7 +44,7 @@ class HoldoutBound:
     upper: float
     mean: float  #: The mean loss on the given points. It is an estimate, and not a bound.
     _sentence: str = field(repr=False)
-    #: Each group's `points`, `mean`, `upper` and `lower`, with the worst group first.
+    #: Each group's `points` (or `clusters`), `mean`, `upper` and `lower`. The worst comes first.
     by_group: pd.DataFrame | None = None
     worst: Hashable = None  #: The group with the highest upper bound.
     lower: float = field(kw_only=True)
@@ -67,8 +69,10 @@ class HoldoutBound:
 def holdout_bound(
     losses: ArrayLike,
     delta: float = 0.05,
-    loss_range: tuple[float, float] = (0, 1),
+    loss_range: tuple[float, float] | None = None,
     groups: ArrayLike | None = None,
+    *,
+    clusters: ArrayLike | None = None,
 ) -> HoldoutBound:
     """Bound a fixed model's expected loss on unseen data.
 
@@ -83,11 +87,15 @@ def holdout_bound(
         valid if you add points until it is low enough.
     delta : float
         The probability that the bound fails. With groups, that any of their bounds does.
-    loss_range : (low, high)
-        It must hold for every possible loss, not only for those observed.
+    loss_range : (low, high), optional
+        It must hold for every possible loss, not only for those observed. It is needed unless
+        every loss is 0 or 1.
     groups : array of shape (N,), or table of N rows, optional
         Each point's group, by a rule that was fixed before the losses were seen. With several
         columns, each combination of their values is a group.
+    clusters : array of shape (N,), or table of N rows, optional
+        For points that are not independent, such as the frames of one video: each point's cluster.
+        The clusters must be independent. Each counts once, by its mean loss, whatever its size.
 
     Returns
     -------
@@ -101,7 +109,9 @@ def holdout_bound(
     0.0289
     """
     delta = probability("delta", delta)
-    low, high = checked_range(loss_range)
+    low, high = checked_range((0, 1) if loss_range is None else loss_range)
+    given = {"losses": losses, "groups": as_one_table(groups), "clusters": as_one_table(clusters)}
+    losses, groups, clusters = match_rows(given)
     values = as_array("losses", losses)
     if not is_column(values.shape) or values.size == 0:
         raise ValueError(f"losses has shape {values.shape}: it needs one loss for each point")
@@ -110,32 +120,50 @@ def holdout_bound(
     values = values.ravel()
     if np.isnan(values).any():
         raise ValueError(f"losses is NaN at position {np.isnan(values).argmax()}: it needs a loss")
+    if loss_range is None and not is_zero_or_one(values):
+        raise undeclared_range("losses has")
     check_within("losses contains", values, (low, high))
 
-    loss = "error" if values.dtype == bool else "loss"
-    opening = f"With probability at least {percent(delta)}% over the {len(values):,} points, "
-    closing = f" {_FIXED_BEFOREHAND}" if values.dtype == bool else ""
+    subject = f"the expected {'error' if values.dtype == bool else 'loss'} on unseen data"
+    drawn = f"{len(values):,} points"
+    closing = assumption("they" if groups is None else "the points")
+    cluster_of = None
+    if clusters is not None:
+        cluster_of, names = read_groups(clusters, len(values), len(values), "clusters")
+        subject = "the expected mean loss of an unseen cluster"
+        drawn = f"{len(names):,} clusters of {drawn} in all"
+        closing = f"Each cluster counts once, whatever its size. {assumption('the clusters')}"
+    elif values.dtype == bool:
+        closing += f" {_FIXED_BEFOREHAND}"
+    opening = f"With probability at least {percent(delta)}% over the {drawn}, {subject}"
+
+    def samples(points: np.ndarray | slice) -> np.ndarray:
+        """The independent losses among those points."""
+        if cluster_of is None:
+            return values[points]
+        _, members = np.unique(cluster_of[points], return_inverse=True)
+        return np.bincount(members, values[points]) / np.bincount(members)
+
     if groups is None:
-        row = _summary(values, delta, low, high)
-        claim = f"the expected {loss} on unseen data is at most {rounded(row.upper)}. "
-        sentence = opening + claim + assumption("they") + closing
+        row = _summary(samples(slice(None)), delta, low, high)
+        sentence = f"{opening} is at most {rounded(row.upper)}. {closing}"
         return HoldoutBound(row.upper, row.mean, sentence, lower=row.lower)
 
-    check_same_order(losses=losses, groups=groups)
     codes, names = read_groups(groups, len(values), MAX_GROUPS)
-    parts = [values[indices] for indices in indices_by_part(codes, len(names))]
+    parts = [samples(points) for points in indices_by_part(codes, len(names))]
     table = pd.DataFrame([_summary(part, delta / len(names), low, high) for part in parts], names)
     table = table.sort_values("upper", ascending=False, kind="stable")
+    if clusters is not None:
+        table = table.rename(columns={"points": "clusters"})
     worst = table.index.tolist()[0]
-    upper, lower = table[["upper", "lower"]].iloc[0].tolist()
-    claim = (
-        f"the expected {loss} on unseen data is below its upper bound in all {len(names):,} groups "
-        f"at once. The worst is {brief(repr(worst))}, at most {rounded(upper)}. A group with no "
-        "point here is not covered. "
+    upper = float(table["upper"].max())
+    sentence = (
+        f"{opening} is below its upper bound in all {len(names):,} groups at once. The worst is "
+        f"{brief(repr(worst))}, at most {rounded(upper)}. A group with no point here is not "
+        f"covered. {closing}"
     )
-    sentence = opening + claim + assumption("the points") + closing
-    mean = float(values.mean(dtype=float))
-    return HoldoutBound(upper, mean, sentence, table, worst, lower=lower)
+    mean = float(samples(slice(None)).mean(dtype=float))
+    return HoldoutBound(upper, mean, sentence, table, worst, lower=float(table["lower"].min()))
 
 
 class _Summary(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcnb._checks import as_array, check_within, whole_number
+from hcnb._checks import as_array, check_within, undeclared_range, whole_number
 
 _BYTES_PER_BLOCK = 128  # of each draw's bits, that are unpacked at a time
 _BLOCK_ENTRIES = 2**21
@@ -130,6 +130,13 @@ def blocks(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
+def is_zero_or_one(values: np.ndarray) -> bool:
+    if values.dtype == bool:
+        return True
+    parts = (values[part] for part in blocks(len(values), values[0].size))
+    return all(((part == 0) | (part == 1)).all() for part in parts)
+
+
 def _bytes_for(bits: int) -> int:
     return (bits + 7) // 8
 
@@ -234,9 +241,14 @@ class MergedLosses:
 
 
 def read_losses(
-    losses: AnyLossMatrix | ArrayLike, loss_range: tuple[float, float] | None = None
+    losses: AnyLossMatrix | ArrayLike,
+    loss_range: tuple[float, float] | None = None,
+    needs_range: bool = False,
 ) -> MergedLosses:
-    """Check the losses and merge equal rows. A `loss_range` is enforced and mapped onto [0, 1]."""
+    """Check the losses and merge equal rows. A `loss_range` is enforced and mapped onto [0, 1].
+
+    With `needs_range`, the user gave no range, so an array may hold only 0 and 1.
+    """
     if isinstance(losses, AnyLossMatrix) and loss_range not in (None, losses.loss_range):
         raise ValueError(
             f"loss_range={loss_range} is not allowed: this matrix has {losses.loss_range}"
@@ -247,7 +259,9 @@ def read_losses(
         array = losses._values
         repeats = losses.shape[1] // array.shape[1]
     else:
-        array = _checked_array(losses, loss_range)
+        array = _checked_array(losses, None if needs_range else loss_range)
+        if needs_range and not is_zero_or_one(array):
+            raise undeclared_range("losses has")
         repeats = 1
     low, high = loss_range or (0, 1)
     points, draws = array.shape

@@ -6,16 +6,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hcnb._checks import as_array, brief, warn_caller
+from hcnb._checks import as_array, brief, one_of
+from hcnb._matching import is_default, may_number_rows
 
 MAX_ITEMS = 1_000_000
-MAX_ENTRIES = 200_000_000  # the fit keeps 4 bytes for each
+MAX_ENTRIES = 200_000_000  # choosing the items takes 6 bytes for each
 _NUMERIC = "biuf"
 _BY_POSITION = "If its rows are in the order of .indices and carry no ids, pass losses.to_numpy()"
 
 
-def read_table(losses: Any) -> tuple[np.ndarray, pd.Index]:
+def items_in_rows(losses: Any, items: str | None) -> Any:
+    """A table whose items are its columns is turned round. Anything else is left as it is."""
+    if items != "columns" or isinstance(losses, pd.Series | Mapping):
+        return losses
+    return losses.T if isinstance(losses, pd.DataFrame) else as_array("losses", losses).T
+
+
+def read_table(losses: Any, direction: str | None) -> tuple[np.ndarray, pd.Index]:
     """Return the losses in their own type, and the items' ids. An array's items are numbered."""
+    if direction is not None:
+        losses = items_in_rows(losses, one_of("items", direction, ("rows", "columns")))
     table = losses if isinstance(losses, pd.DataFrame) else as_array("losses", losses)
     if table.ndim != 2 or table.size == 0:
         raise ValueError(
@@ -28,15 +38,14 @@ def read_table(losses: Any) -> tuple[np.ndarray, pd.Index]:
             f"losses has {items:,} items and {models:,} models: the limits are {MAX_ITEMS:,} items "
             f"and {MAX_ENTRIES:,} entries. Pass a random sample of the items or of the models"
         )
+    if models > items and direction is None:
+        raise ValueError(
+            f"losses has {items:,} rows and {models:,} columns, so its rows may be the models. "
+            'Say which way the items run: pass items="columns", or items="rows"'
+        )
     ids = table.index if isinstance(table, pd.DataFrame) else pd.RangeIndex(items)
     _check_unique(ids)
-    values = _checked_numbers(table)
-    if models > items:
-        warn_caller(
-            f"losses is read as {items:,} items (rows) and {models:,} models (columns). If its "
-            "rows are the models, the result is wrong: pass losses.T"
-        )
-    return values, ids
+    return _checked_numbers(table), ids
 
 
 def read_rows(losses: Any, ids: pd.Index, has_own_ids: bool) -> np.ndarray:
@@ -45,11 +54,17 @@ def read_rows(losses: Any, ids: pd.Index, has_own_ids: bool) -> np.ndarray:
         _check_unique(losses.index)
         rows = losses.index.get_indexer(ids)
         _check_none_missing(ids[rows < 0], f". {_BY_POSITION}")
-        is_made_up = losses.index.name is None and losses.index.equals(pd.RangeIndex(len(losses)))
-        if is_made_up and has_own_ids and not losses.index.equals(ids):
+        # Numbers are ids if the known table had the same kind, unless they are 0, 1, 2 and so on.
+        is_doubtful = ids.name is not None or is_default(losses.index)
+        if (
+            has_own_ids
+            and may_number_rows(losses.index)
+            and is_doubtful
+            and not losses.index.equals(ids)
+        ):
             raise ValueError(
-                "losses has pandas's default index, which would be taken for ids. If it does hold "
-                f"the ids, give it a name. {_BY_POSITION}"
+                "the index of losses may only number its rows. If it does hold the ids, name it: "
+                f'losses.rename_axis("id"). {_BY_POSITION}'
             )
         return _checked_numbers(pd.DataFrame(losses).iloc[rows]).reshape(-1, *losses.shape[1:])
     if isinstance(losses, Mapping):

@@ -1,47 +1,75 @@
-"""A tiny test set: a few weighted items that predict a model's mean loss on a whole benchmark.
+"""A tiny test set: a stratified random sample that predicts a model's mean loss on a benchmark.
 
-The N rows are items, and the J columns are different models. The weights w >= 0 sum to 1, and
-Frank-Wolfe lowers
-
-    (1/J) sum_j (sum_n (w_n - 1/N) l_nj)^2  +  ridge * sum_n (w_n - 1/N)^2.
-
-The first term alone would overfit the J models. The interval is a split conformal one, from the
-errors on models that the fit never saw.
+The N rows are items, and the columns are known models. The items are lined up so that similar
+ones are neighbours. The line is cut into n equal intervals, and one random point in each picks an
+item. Those n draws are independent, and their mean loss is unbiased for any model at all.
 """
 
 import html
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.optimize import minimize_scalar
+from scipy.special import betaincinv
 
 from hcnb._bounds.certificate import percent, rounded
-from hcnb._bounds.coreset import first_maximum
-from hcnb._bounds.tables import read_rows, read_table
-from hcnb._checks import probability, refuse, warn_caller, whole_number
-from hcnb._progress import progress
+from hcnb._bounds.concentration import kl_upper
+from hcnb._bounds.matrix import is_zero_or_one
+from hcnb._bounds.tables import items_in_rows, read_rows, read_table
+from hcnb._checks import probability, refuse, whole_number
 
 MAX_SIZE = 10_000
-_RIDGE = 1.0
-_HELD_OUT_SHARE = Fraction(1, 3)
-_STEPS_PER_ITEM = 10  # a step may return to an item that has weight already
-_ROUNDING = 1e-9  # so that an error equal to the half-width is covered, however it was summed
+_POWER_STEPS = 10  # the direction only orders the items, so a rough one will do
+_ROUNDING = 1e-9  # so that a score at an end of its interval is covered, however it was summed
+
+
+@dataclass(frozen=True)
+class _Interval:
+    """The ends of the interval, from the mean of some independent draws between 0 and 1."""
+
+    draws: int | None  # None if every item was taken, so that the mean is exact
+    delta: float
+    is_binary: bool
+
+    def lower(self, mean: float) -> float:
+        if self.draws is None:
+            return max(0.0, mean - _ROUNDING)
+        if not self.is_binary:
+            return 1 - kl_upper(1 - mean, math.log(2 / self.delta) / self.draws)
+        ones = round(mean * self.draws)
+        if ones <= 1:  # Clopper and Pearson's end is too high for one loss, if the means differ
+            return ones * self.delta / 2 / self.draws
+        return float(betaincinv(ones, self.draws - ones + 1, self.delta / 2))
+
+    def upper(self, mean: float) -> float:
+        return 1 - self.lower(1 - mean)
+
+    def half_width(self) -> float:
+        """The largest distance from a mean to an end. The two ends mirror each other."""
+        if self.draws is None:
+            return _ROUNDING
+        if self.is_binary:
+            means = np.arange(self.draws + 1) / self.draws
+            return max(mean - self.lower(mean) for mean in means.tolist()) + _ROUNDING
+        # The distance is concave in the mean, so this finds its one peak.
+        options = {"bounds": (0, 1), "options": {"xatol": 1e-12}}
+        return _ROUNDING - float(minimize_scalar(lambda q: self.lower(q) - q, **options).fun)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TinyTestSet:
-    """Items to run a new model on. Its interval is `estimate(...)` plus or minus `half_width`."""
+    """Items to run a new model on, and what its losses there say of the whole benchmark."""
 
     indices: np.ndarray | pd.Index
     weights: np.ndarray
-    half_width: float
+    half_width: float  #: No end of an `interval` is further than this from its `estimate`.
+    _interval: _Interval
     _has_own_ids: bool
-    _lowest_score: float
-    _highest_score: float
+    _items: str  # "rows" or "columns"
     _sentence: str
 
     def estimate(self, losses: Any) -> Any:
@@ -51,29 +79,39 @@ class TinyTestSet:
         ----------
         losses : Series, DataFrame, mapping, or array of shape (size,) or (size, models)
             An array is in the order of `indices`. The others are read by id, and may hold other
-            items too.
+            items too. A table has its items the same way round as the known models' table.
 
         Returns
         -------
         float, array or Series
-            A float for one model, and otherwise an estimate for each column. It warns of one that
-            is outside the scores of the models that the set was made from.
+            A float for one model, and otherwise an estimate for each model.
         """
+        losses = items_in_rows(losses, self._items)
         values = read_rows(losses, pd.Index(self.indices), self._has_own_ids)
-        estimates = np.clip(self.weights @ values, 0, 1)
-        is_below = estimates < self._lowest_score - _ROUNDING
-        is_above = estimates > self._highest_score + _ROUNDING
-        outside = np.extract(is_below | is_above, estimates)
-        if len(outside):
-            others = f" (like {len(outside) - 1:,} more)" if len(outside) > 1 else ""
-            warn_caller(
-                f"The estimate {outside[0]:.4f}{others} is outside the given models' scores, "
-                f"{self._lowest_score:.4f} to {self._highest_score:.4f}. Such a model may be "
-                "unlike them, and then its interval may be too narrow."
+        if self._interval.is_binary and not is_zero_or_one(values):
+            raise ValueError(
+                "losses has values between 0 and 1, but the known models' are all 0 or 1, and the "
+                "interval relies on that: score the new model in the same way"
             )
+        estimates = np.clip(self.weights @ values, 0, 1)
         if isinstance(losses, pd.DataFrame):
             return pd.Series(estimates, losses.columns)
         return float(estimates) if values.ndim == 1 else estimates
+
+    def interval(self, losses: Any) -> tuple[Any, Any]:
+        """(lower, upper), which hold a model's mean loss with probability 1 - delta.
+
+        It takes the same `losses` as `estimate`, and each end has the form of an estimate.
+        """
+        estimates = self.estimate(losses)
+        ends = self._interval.lower, self._interval.upper
+        if isinstance(estimates, pd.Series):
+            lower, upper = (estimates.map(end) for end in ends)
+        elif isinstance(estimates, float):
+            lower, upper = (end(estimates) for end in ends)
+        else:
+            lower, upper = (np.array([*map(end, estimates)]) for end in ends)
+        return lower, upper
 
     def __repr__(self) -> str:
         return self._sentence
@@ -83,12 +121,16 @@ class TinyTestSet:
 
 
 def tiny_test_set(
-    losses: ArrayLike | pd.DataFrame, size: int, delta: float = 0.1, seed: int = 0
+    losses: ArrayLike | pd.DataFrame,
+    size: int,
+    delta: float = 0.1,
+    seed: int = 0,
+    *,
+    items: str | None = None,
 ) -> TinyTestSet:
     """Choose a few weighted items that predict a new model's mean loss on all of them.
 
-    The interval needs the new model to be exchangeable with those given, as it is if all are drawn
-    independently from one family. A model that is better than all of them is not.
+    The interval holds for any model that was not tuned or chosen on those items.
 
     Parameters
     ----------
@@ -98,16 +140,17 @@ def tiny_test_set(
     size : int
         The most items to choose, up to 10,000. A size that allows every item takes them all.
     delta : float
-        The probability that a new model's interval misses. It needs at least 1 / delta models.
+        The probability that a new model's interval misses, up to 1/2.
     seed : int
-        Decides which models are kept out of the fit to measure the interval, and breaks ties
-        between items. Trying several and keeping the narrowest interval voids the guarantee.
+        Decides the random draw of the items.
+    items : "rows" or "columns", optional
+        Which way the items run. A table with more columns than rows needs it.
 
     Returns
     -------
     TinyTestSet
-        With `.indices` (positions, or a DataFrame's ids), their `.weights`, the interval's
-        `.half_width`, and `.estimate(losses)` for a new model's losses on those items.
+        With `.indices` (positions, or a DataFrame's ids), their `.weights`, and `.half_width`.
+        `.estimate(losses)` and `.interval(losses)` take a new model's losses on those items.
 
     Examples
     --------
@@ -115,103 +158,70 @@ def tiny_test_set(
     >>> wrong = rng.logistic(size=(1000, 61)) > rng.normal(1, 0.5, size=61)
     >>> known, new = wrong[:, :60], wrong[:, 60]
     >>> tiny = tiny_test_set(known, size=100)
-    >>> bool(abs(tiny.estimate(new[tiny.indices]) - new.mean()) <= tiny.half_width < 0.1)
-    True
+    >>> lower, upper = tiny.interval(new[tiny.indices])
+    >>> bool(lower <= new.mean() <= upper), round(tiny.half_width, 4)
+    (True, 0.0872)
     """
     size = whole_number("size", size)
-    delta = probability("delta", delta)
+    if probability("delta", delta) > 1 / 2:
+        raise refuse("delta", delta, "at most 0.5")
     seed = whole_number("seed", seed, minimum=0)
-    values, ids = read_table(losses)
-    items, models = values.shape
-    if MAX_SIZE < size < items:
+    values, ids = read_table(losses, items)
+    count = len(values)
+    if MAX_SIZE < size < count:
         raise refuse("size", size, f"at most {MAX_SIZE:,}")
-    count, rank = _held_out_and_rank(models, delta)
 
     # The spawn key keeps these draws apart from a user's own default_rng(seed).
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=tuple(b"tiny")))
-    held_out = rng.choice(models, count, replace=False)
-    if size < items:
-        all_weights = _fit(values, held_out, size, tie_order=rng.permutation(items))
-    else:
-        all_weights = np.full(items, 1 / items)
-    chosen = np.flatnonzero(all_weights)
-    weights = all_weights[chosen]
-    # The half-width holds only for these items and weights.
+    picks = np.arange(count)
+    if size < count:
+        line = _similar_items_together(values.astype(np.float32), picks, size)
+        # Point k is uniform on [k N / n, (k + 1) N / n). In whole numbers, that needs no rounding.
+        picks = line[(np.arange(size) * count + rng.integers(count, size=size)) // size]
+    chosen, times_picked = np.unique(picks, return_counts=True)
+    weights = times_picked / len(picks)
+    # The interval holds only for these items and weights.
     chosen.flags.writeable = False
     weights.flags.writeable = False
 
-    scores = values.mean(axis=0, dtype=float)
-    estimates = np.einsum("n,nj->j", all_weights, values)  # `@` would copy them all to float64
-    errors = abs(estimates - scores)[held_out]
-    half_width = float(np.sort(errors)[rank - 1]) + _ROUNDING
+    is_sample = size < count
+    interval = _Interval(size if is_sample else None, delta, is_sample and is_zero_or_one(values))
+    half_width = interval.half_width()
     sentence = (
-        f"With probability at least {percent(delta)}%, a new model's mean loss on all {items:,} "
-        f"items is within {rounded(half_width)} of its estimate from these {len(chosen):,}. This "
-        f"needs a model like the {models:,} given (exchangeable with them): one that is better "
-        "than all of them, or was tuned on these items, is not covered. The probability is over "
-        f"all the models, and the choice of the {count:,} that were kept out of the fit."
+        f"With probability at least {percent(delta)}% over the draw of these {len(chosen):,} "
+        f"items, a model's mean loss on all {count:,} is in its interval, and so within "
+        f"{rounded(half_width)} of its estimate. This holds for any one model that was not tuned "
+        "or chosen on these items."
     )
+    indices = ids[chosen] if isinstance(losses, pd.DataFrame) else chosen
+    has_own_ids = not ids.equals(pd.RangeIndex(count))
     return TinyTestSet(
-        indices=ids[chosen] if isinstance(losses, pd.DataFrame) else chosen,
-        weights=weights,
-        half_width=half_width,
-        _has_own_ids=not ids.equals(pd.RangeIndex(items)),
-        _lowest_score=float(scores.min()),
-        _highest_score=float(scores.max()),
-        _sentence=sentence,
+        indices, weights, half_width, interval, has_own_ids, items or "rows", sentence
     )
 
 
-def _held_out_and_rank(models: int, delta: float) -> tuple[int, int]:
-    """How many models to keep out of the fit, and the rank of the error that is the half-width.
+def _similar_items_together(table: np.ndarray, rows: np.ndarray, picks: int) -> np.ndarray:
+    """Sort the rows along their main direction, cut them in two, and do the same in each half.
 
-    A new model's error is equally likely to fall in each of the count + 1 gaps that theirs leave.
-    A share delta of those gaps may lie above the half-width.
+    Each half has a share of the rows like its share of the `picks`. It ends at one pick a piece.
     """
-    exact_delta = Fraction(repr(delta))  # with floats, a ceiling could land one rank too low
-    gaps_above = max(1, math.floor((models * _HELD_OUT_SHARE + 1) * exact_delta))
-    count = math.ceil(gaps_above / exact_delta) - 1  # the fewest models that allow those gaps
-    if count >= models:
-        raise ValueError(
-            f"delta={delta} needs at least {count + 1:,} models, and losses has {models:,} (its "
-            "columns): add models, or raise delta"
-        )
-    return count, count + 1 - gaps_above
+    if picks == 1 or len(rows) <= 1:
+        return rows
+    # At the top, indexing would copy the whole table.
+    positions = _along_main_direction(table if len(rows) == len(table) else table[rows])
+    rows = rows[np.argsort(positions, kind="stable")]
+    half = picks // 2
+    first, second = np.split(rows, [round(len(rows) * half / picks)])
+    pieces = (first, half), (second, picks - half)
+    return np.concatenate([_similar_items_together(table, *piece) for piece in pieces])
 
 
-def _fit(values: np.ndarray, held_out: np.ndarray, size: int, tie_order: np.ndarray) -> np.ndarray:
-    """Run Frank-Wolfe on the models that are not held out, and return a weight for every item.
-
-    Of tied items, the first in `tie_order` wins. A benchmark is often sorted by topic, so its own
-    order would favour the first topics.
-    """
-    # Products of 0s and 1s are exact in float32, so rounding does not choose between such items.
-    table = values.astype(np.float32)
-    table[:, held_out] = 0  # a column of zeros adds nothing to the objective
-    items, models = table.shape
-    penalty = _RIDGE * (models - len(held_out))  # all terms are J times the objective's
-    target = table.mean(axis=0, dtype=float)
-    products_with_target = np.einsum("nj,j->n", table, target)
-    squared_norms = np.einsum("nj,nj->n", table, table, dtype=float)
-
-    weights = np.zeros(items)
-    fitted = np.zeros(models)  # the estimates of the models' scores
-    products_with_fitted = np.zeros(items)
-    gains = 2 * products_with_target - squared_norms  # highest for the item nearest to the target
-    for step in progress("Choosing items", range(_STEPS_PER_ITEM * size), total=size):
-        best = tie_order[first_maximum(gains[tie_order])]
-        share = 1.0
-        if step > 0:  # the exact line search, from the weights towards that item alone
-            slope = gains[best] - gains @ weights
-            distance = 1 - 2 * weights[best] + weights @ weights
-            share = slope / (np.sum((table[best] - fitted) ** 2) + penalty * distance)
-        if share <= 0:  # only rounding error is left
-            break
-        weights *= 1 - share
-        weights[best] += share
-        if np.count_nonzero(weights) == size:
-            break
-        fitted += share * (table[best] - fitted)
-        products_with_fitted += share * (table @ table[best] - products_with_fitted)
-        gains = products_with_target - products_with_fitted - penalty * (weights - 1 / items)
-    return weights
+def _along_main_direction(rows: np.ndarray) -> np.ndarray:
+    """Each row's position along their first principal direction, by power iteration."""
+    direction = np.random.default_rng(0).random(rows.shape[1], np.float32)
+    for _ in range(_POWER_STEPS):
+        positions = rows @ direction
+        positions -= positions.mean()  # the same as centring the rows, with no copy of them
+        direction = positions @ rows
+        direction /= np.linalg.norm(direction) or 1
+    return positions

@@ -14,8 +14,6 @@ from hcnb._bounds.concentration import kl_upper
 from hcnb._bounds.holdout import HoldoutBound, assumption
 from hcnb._checks import (
     as_array,
-    check_same_order,
-    index_of,
     probability,
     seed_or_fresh,
     whole_number,
@@ -23,10 +21,11 @@ from hcnb._checks import (
 from hcnb._files import Location
 from hcnb._labels import sentences, weights
 from hcnb._labels.findings import Findings, Setup
-from hcnb._labels.items import Items, is_default, warn_of_unused_index
+from hcnb._labels.items import Items
 from hcnb._labels.ledger import AUDIT_FORMAT, Answer, Ledger
 from hcnb._labels.order import Order, Weights, draw_order
 from hcnb._labels.plan import checked_confidence
+from hcnb._matching import match_rows
 
 
 class Audit:
@@ -39,7 +38,7 @@ class Audit:
     confidence : array of shape (N,)
         Higher where the model is more likely right. The bounds hold for any such ranking.
     ids : N distinct integers or strings, optional
-        They default to 0 to N - 1.
+        They default to 0 to N - 1. A Series with any other index needs them.
     target : float, optional
         The mean loss to certify or refute.
     delta : float
@@ -69,7 +68,7 @@ class Audit:
         *,
         known: Mapping[Any, Any] | pd.Series | None = None,
     ) -> None:
-        scores = self._start_ledger(confidence, ids)
+        (scores,) = self._start_ledger(ids, confidence)
         targets = {} if target is None else {"error": probability("target", target)}
         if known is not None:
             self._ledger.add(self._read_losses("known", known))
@@ -77,14 +76,14 @@ class Audit:
         item_weights = weights.for_error(scores[~is_known], targets.get("error"))
         self._fix_settings(targets, delta, seed, is_known, item_weights)
 
-    def _start_ledger(self, confidence: ArrayLike, ids: Any) -> np.ndarray:
-        """Start an empty ledger for these items, and return their confidences as numbers."""
-        scores = checked_confidence(confidence)
-        check_same_order(confidence=confidence, ids=ids)
-        if ids is None:
-            warn_of_unused_index("confidence", confidence)
-        self._ledger = Ledger(AUDIT_FORMAT, Items.checked(ids, len(scores)))
-        return scores
+    def _start_ledger(self, ids: Any, confidence: ArrayLike, **columns: Any) -> list[Any]:
+        """Start an empty ledger. Return the confidences and the other columns, in its order."""
+        items = Items.checked(ids, len(checked_confidence(confidence)))
+        self._ledger = Ledger(AUDIT_FORMAT, items)
+        if ids is not None and not isinstance(ids, pd.Series | pd.Index):
+            ids = items.index.to_numpy()  # it may have been a generator
+        confidence, *others = match_rows({"confidence": confidence, **columns}, ids, ids is None)
+        return [checked_confidence(confidence), *others]
 
     def _known_mask(self) -> np.ndarray:
         is_known = np.zeros(self._ledger.items.size, bool)
@@ -141,12 +140,6 @@ class Audit:
         A batch with an unknown id is refused whole. So is one that contradicts an earlier loss,
         unless `correct` is True. The new loss then replaces the old one, and the change is logged.
         """
-        index = index_of(losses)
-        if index is not None and 2 < len(index) < len(self._order.positions) and is_default(index):
-            raise ValueError(
-                "losses has pandas's default index, which would be taken for ids: pass "
-                "pd.Series(losses, index=ids), or .to_dict() if those are the ids"
-            )
         with self._ledger.editing():
             batch = self._read_losses("losses", losses)
             news = {at: loss for at, loss in batch.items() if self._setup.is_news(at, loss)}

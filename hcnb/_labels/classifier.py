@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from hcnb._bounds.certificate import percent, rounded
+from hcnb._bounds.groups import as_one_table
 from hcnb._checks import brief
 from hcnb._files import Location
 from hcnb._labels import sentences, weights
@@ -19,7 +20,6 @@ from hcnb._labels.classes import Classes, is_blank, is_cannot_label
 from hcnb._labels.items import pack, plain
 from hcnb._labels.ledger import AUDIT_FORMAT, CANNOT_LABEL, Answer, Ledger, RefusedItems, shown
 from hcnb._labels.predictions import (
-    check_alignment,
     checked_groups,
     number_of_positive,
     read_other_predictions,
@@ -56,7 +56,7 @@ class ClassifierAudit(Audit):
     confidence : array of shape (N,)
         Higher where the prediction is more likely right. The bounds hold for any such ranking.
     ids : N distinct integers or strings, optional
-        They default to 0 to N - 1.
+        They default to 0 to N - 1. A Series with any other index needs them.
     require : texts
         What to certify or refute: "error<=0.05", "precision>=0.8", "recall>=0.7", "f1>=0.75" or
         "fpr<=0.01", with targets of your own. "fpr" is the false-positive rate.
@@ -106,9 +106,9 @@ class ClassifierAudit(Audit):
                 f"{min(class_metrics)} is about one class against the others: name it with "
                 "positive= (--positive on the command line)"
             )
-        scores = self._start_ledger(confidence, ids)
+        columns = {"predictions": predictions, "groups": as_one_table(groups)}
+        scores, predictions, groups = self._start_ledger(ids, confidence, **columns)
         ledger = self._ledger
-        check_alignment(predictions, confidence, ids, groups, ledger.items)
         codes, predicted = read_predictions("predictions", predictions)
         if len(codes) != len(scores):
             raise ValueError(

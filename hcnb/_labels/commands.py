@@ -7,6 +7,7 @@ from typing import Any, cast
 import pandas as pd
 
 from hcnb._checks import brief
+from hcnb._files import check_replaceable
 from hcnb._labels import sheet_rows, sheets
 from hcnb._labels.audit import Audit
 from hcnb._labels.classes import Classes, as_number, spelling
@@ -77,11 +78,8 @@ def write_batch(state: Path, count: int, batch: Path) -> str:
     """Write the next ids to label. The file has no predictions, which would sway the labellers."""
     ledger = open_classifier_ledger(state)
     sheets.check_batch_file(batch, min(count, ledger.items.size))
-    if batch.is_file() and batch.stat().st_size and not sheet_rows.is_spent(batch, ledger):
-        raise ValueError(
-            f"{batch} holds labels that were not added, or something else: add it, or choose a "
-            "new name"
-        )
+    kind = "batch whose labels were all added"
+    check_replaceable(batch, kind, lambda: sheet_rows.is_spent(batch, ledger))
     ids = [str(name) for name in audit_of(ledger).next(count)]
     classes = [str(name) for name in ledger.classes]
     source = ledger.settings["model"]["source"]

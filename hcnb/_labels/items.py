@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from hcnb._checks import as_array, brief, index_of, refuse, warn_caller
+from hcnb._checks import as_array, brief, refuse
+from hcnb._matching import is_default
 
 Id = int | str
 _BLOCK = 100_000  # ids; one block at a time is in memory as Python objects
@@ -85,11 +86,12 @@ class Items:
         # Two versions of zlib may compress the same ids differently.
         return self.blocks == other.blocks or self.digest == other.digest
 
-    def are_reordered_in(self, index: pd.Index) -> bool:
-        """Whether a pandas index holds these very ids, in another order."""
-        if not self.have_ids or is_default(index) or index.equals(self._index):
-            return False
-        return len(index) == self.size and bool(index.isin(self._index).all())
+    @property
+    def index(self) -> pd.Index:
+        """All the ids at once."""
+        if self._index is None:
+            return pd.Index([name for block in self._lists() for name in block])
+        return self._index
 
     def _lists(self) -> Iterator[list[Id]]:
         return map(self._list, range(math.ceil(self.size / _BLOCK)))
@@ -131,21 +133,6 @@ def _write_block(ids: list[Id]) -> str:
 
 def _read_block(text: str) -> list[Id]:
     return json.loads(zlib.decompress(base64.b64decode(text)))
-
-
-def is_default(index: pd.Index) -> bool:
-    """Whether it is 0, 1, 2 and so on, which pandas uses where nobody gave an index."""
-    return index.equals(pd.RangeIndex(len(index)))
-
-
-def warn_of_unused_index(name: str, values: Any) -> None:
-    """Without `ids`, items are numbered from 0. A user may take those numbers for the index's."""
-    index = index_of(values)
-    if index is not None and index.inferred_type == "integer" and not is_default(index):
-        warn_caller(
-            f"{name} has an index of its own, but the audit numbers its items from 0. To use the "
-            f"index, pass ids={name}.index. Otherwise pass {name}.to_numpy()."
-        )
 
 
 def plain(value: Any) -> Any:

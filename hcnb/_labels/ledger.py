@@ -15,19 +15,20 @@ from typing import Any, Self
 import pandas as pd
 from filelock import FileLock
 
-from hcnb._checks import brief, index_of, warn_caller
-from hcnb._files import Location, dump_document, parse_document, write_document
-from hcnb._labels.items import Id, Items, is_default, plain
+from hcnb._checks import brief
+from hcnb._files import Location, check_replaceable, dump_document, parse_document, write_document
+from hcnb._labels.items import Id, Items, plain
 from hcnb._labels.migrations import migrated
+from hcnb._matching import index_of, may_number_rows
 
 AUDIT_FORMAT = "hcnb-audit"
 POOL_FORMAT = "hcnb-labels"
 VERSION = 2  # of both
+NEWEST = {AUDIT_FORMAT: VERSION, POOL_FORMAT: 3}  # only a pool that was rescued needs version 3
 CANNOT_LABEL = "cannot-label"
 Answer = str | int | float | None  # None says that the item cannot be labelled
 Loss = Callable[[int, Answer], float]
 _STAMP_BYTES = 100
-_LEAST_SAMPLE = 0.1  # of a table's rows, that we expect a user to keep
 
 
 class RefusedItems(ValueError):
@@ -59,6 +60,7 @@ class Ledger:
     corrections: list[dict[str, Any]] = field(default_factory=list)
     runs: list[dict[str, Any]] = field(default_factory=list)  # a pool's plans and audits
     file: Path | None = None
+    copied_from: Path | None = None  # if set, new answers are refused, since none would be saved
     revision: int = 0  # rises whenever the answers may have changed
     is_saved: bool = False
     _stamp: bytes = b""  # tells whether someone else has written the file since we did
@@ -115,27 +117,30 @@ class Ledger:
             raise ValueError(f"{source} is a {type(given).__name__}: it must map ids to {what}")
         pairs = list(given.items())
         positions = locate(self, source, [name for name, _ in pairs])
-        if self._may_be_row_numbers(index_of(given), positions):
-            warn_caller(
-                f"The index of {source} is taken for ids, but it may only number the rows of a "
-                f"table. If it does, the result is wrong: pass pd.Series({what}, index=ids). "
-                "If the index does hold the ids, give it a name, or pass .to_dict()."
+        index = index_of(given)
+        if (
+            index is not None
+            and may_number_rows(index)
+            and not self._were_asked_for(positions, index)
+        ):
+            raise ValueError(
+                f"the index of {source} may hold ids, or may only number the rows of a table. If "
+                f"it holds the ids, pass {source}.to_dict(). If they are in a column, pass "
+                f'table.set_index("id").{"label" if what == "labels" else "loss"}'
             )
         return [(at, value) for at, (_, value) in zip(positions, pairs, strict=True)]
 
-    def _may_be_row_numbers(self, index: pd.Index | None, positions: list[int]) -> bool:
-        """Whether a Series's index looks like what pandas made up, and not like ids."""
-        if index is None or index.empty or index.name or index.inferred_type != "integer":
-            return False
-        if self.items.are_numbered and len(index) == self.items.size:
-            return False
-        if is_default(index) and len(index) > 1:
+    def _were_asked_for(self, positions: list[int], index: pd.Index) -> bool:
+        """Whether these numbers can only be ids, as in `table.label.loc[audit.next(100)]`."""
+        is_whole_table = self.items.are_numbered and len(index) == self.items.size
+        if index.empty or (is_whole_table and len(self.asked) < self.items.size):
             return True
-        if all(position in self.asked for position in positions):
+        if not all(at in self.asked or at in self.answers for at in positions):
             return False
-        # Dropping rows leaves their numbers rising. Shuffling or sampling them leaves them small.
-        small = max(len(index) / _LEAST_SAMPLE, self.items.size / 2)
-        return index.is_monotonic_increasing or index.max() < small
+        if index.max() >= len(self.asked):  # no sheet of the items asked for has that many rows
+            return True
+        listed = set(positions)
+        return positions == [at for at in self.asked if at in listed]
 
     # Questions and answers
 
@@ -203,6 +208,12 @@ class Ledger:
 
         The `refined` items are no contradictions: each gets a label that agrees with its old loss.
         """
+        if self.copied_from:
+            raise ValueError(
+                f"hcnb.load gave a copy, so no label would be saved in {self.copied_from}. To go "
+                "on with that audit, use hcnb.ClassifierAudit.open(path). "
+                "For a copy to try things on, use hcnb.load(audit.to_json())"
+            )
         changed = [position for position in self.contradictions(batch) if position not in refined]
         if changed and not correct:
             raise self.refusal(batch, changed)
@@ -266,6 +277,10 @@ class Ledger:
             runs=content["runs"],
         )
 
+    @property
+    def _version(self) -> int:
+        return NEWEST[POOL_FORMAT] if self.settings.get("rescued") else VERSION
+
     def _content(self) -> dict[str, Any]:
         return {
             "points": self.items.size,
@@ -283,7 +298,7 @@ class Ledger:
         """Read the ledger in that file. Every later change is saved there."""
         file = _absolute(path)
         stamp = _stamp_of(file)  # first, so that a write during our reading is noticed later
-        ledger = cls.from_content(parse_document(file, {kind: VERSION}))
+        ledger = cls.from_content(parse_document(file, {kind: NEWEST[kind]}))
         ledger.file = file
         ledger._stamp = stamp
         ledger.is_saved = True
@@ -348,10 +363,10 @@ class Ledger:
         # Replacing a file needs only the right to write its folder, so we ask for the file's too.
         if file.exists() and not os.access(file, os.W_OK):
             raise PermissionError(errno.EACCES, f"cannot write {file}: it is read-only for you")
-        write_document(self.kind, VERSION, self._content(), file)
+        write_document(self.kind, self._version, self._content(), file)
 
     def to_json(self) -> str:
-        return dump_document(self.kind, VERSION, self._content(), None)
+        return dump_document(self.kind, self._version, self._content(), None)
 
     def save_copy(self, path: Location, loss: Loss | None = None) -> None:
         """Write the ledger there once. An existing file is replaced only if nothing in it is lost.
@@ -361,21 +376,22 @@ class Ledger:
         """
         file = _absolute(path)
         with _lock(file):
-            if _stamp_of(file):
-                self._take_over_from(file, loss)
+            check_replaceable(file, "copy of this audit", lambda: self._take_over_from(file, loss))
             self._write(file)
 
-    def _take_over_from(self, file: Path, loss: Loss | None) -> None:
+    def _take_over_from(self, file: Path, loss: Loss | None) -> bool:
+        """Returns whether the file is an earlier state of this ledger."""
         try:
             saved = self.open(file, self.kind)
         except ValueError:
-            saved = None
-        if saved is None or not self._is_about_the_same(saved):
-            raise ValueError(f"{file} already holds something else: choose a new name")
+            return False
+        if not self._is_about_the_same(saved):
+            return False
         if not self._has_all_of(saved, loss):
-            raise ValueError(f"{file} has labels that this audit lacks: load it, and go on")
+            raise ValueError(f"{file} has labels that this audit lacks: open it, and go on")
         self.asked = saved.asked | self.asked
         self.classes = list(dict.fromkeys([*self.classes, *saved.classes]))
+        return True
 
     def _has_all_of(self, older: "Ledger", loss: Loss | None) -> bool:
         """Whether we hold every answer of the `older` ledger, or a later correction of it."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from hcnb._bounds.bounds import risk_bounds
@@ -12,18 +13,15 @@ from hcnb._bounds.matrix import LossMatrix
 from hcnb._checks import (
     MAX_POINTS,
     as_array,
-    check_same_order,
-    index_of,
     is_column,
     probability,
     refuse,
     seed_or_fresh,
-    warn_caller,
-    warn_if_shuffled,
     whole_number,
 )
 from hcnb._files import Location, dump_document
 from hcnb._labels.strata import Stratum, max_errors
+from hcnb._matching import match_rows
 
 FORMAT = "hcnb-audit-plan"
 VERSION = 1
@@ -61,8 +59,7 @@ class AuditPlan:
             For each of `indices`, in that order, whether the classifier is wrong there. A pandas
             Series whose index is `indices` may be in any order.
         known_errors : int, optional
-            Its errors on the points that were `labelled` beforehand. Left out, it is 0, with a
-            warning if there are any such points.
+            Its errors on the points that were `labelled` beforehand. It is needed if there are any.
         delta : float
             The probability that the bound fails.
         pseudo_losses : LossMatrix or array of shape (N, J), optional
@@ -80,7 +77,7 @@ class AuditPlan:
                     f"pseudo_losses has shape {np.shape(pseudo_losses)}: "
                     f"it must have one row for each of the {self._points} points"
                 )
-            pseudo_risk = risk_bounds(pseudo_losses, m=1, delta=delta).direct
+            pseudo_risk = risk_bounds(pseudo_losses, 1, delta=delta, loss_range=(0, 1)).direct
         unknown = max_errors(self._strata(wrong), delta)
         return min(1.0, pseudo_risk + (known + unknown) / self._points)
 
@@ -95,9 +92,9 @@ class AuditPlan:
         labelled = self._points - sum(self._stratum_sizes)
         if known_errors is None:
             if labelled:
-                warn_caller(
-                    f"known_errors was not given, so this bound holds only if all {labelled:,} "
-                    "labelled points are classified correctly"
+                raise ValueError(
+                    f"the plan left out {labelled:,} labelled points, so the bound needs the "
+                    "number of errors among them: pass known_errors, even if it is 0"
                 )
             return 0
         if getattr(known_errors, "ndim", None) == 0:  # a sum of a tensor or an array
@@ -109,6 +106,7 @@ class AuditPlan:
 
     def _checked_errors(self, errors: ArrayLike) -> np.ndarray:
         """Return them as booleans, in the order of `indices`."""
+        (errors,) = match_rows({"errors": errors}, pd.Index(self.indices), strict=True)
         wrong = as_array("errors", errors)
         count = len(self.indices)
         allowed = f"errors must be {count} booleans, one for each of the plan's indices"
@@ -117,21 +115,7 @@ class AuditPlan:
         invalid = wrong[(wrong != 0) & (wrong != 1)]
         if len(invalid):
             raise ValueError(f"errors contains {invalid.tolist()[0]!r}: {allowed}")
-        wrong = wrong.ravel().astype(bool)
-
-        index = index_of(errors)
-        if index is None:
-            return wrong
-        if index.is_unique:
-            places = index.get_indexer(self.indices)
-            if places.min() >= 0:
-                return wrong[places]
-        if not np.array_equal(index, np.arange(count)):
-            warn_caller(
-                "errors has an index that is not the plan's indices, so it is read by position: "
-                "pass errors.to_numpy() if it is in the plan's order"
-            )
-        return wrong
+        return wrong.ravel().astype(bool)
 
     def to_json(self, path: Location | None = None) -> str:
         """The plan as text for `hcnb.load`. A `path` that holds anything else is not replaced."""
@@ -213,8 +197,7 @@ def plan_audit(
     budget = whole_number("budget", budget, maximum=MAX_LABELS)
     seed = seed_or_fresh(seed)
     scores = checked_confidence(confidence)
-    check_same_order(confidence=confidence, labelled=labelled)
-    warn_if_shuffled("confidence", confidence)
+    match_rows({"confidence": confidence}, strict=True)
     pool = np.flatnonzero(~_labelled_mask(labelled, len(scores)))
     if budget > len(pool):
         raise refuse("budget", budget, f"at most {len(pool)}, the number of unlabelled points")
@@ -289,7 +272,7 @@ def _labelled_mask(labelled: ArrayLike | None, points: int) -> np.ndarray:
     given = as_array("labelled", [] if labelled is None else labelled)
     allowed = f"labelled must be distinct indices from 0 to {points - 1}, or {points} booleans"
     if given.dtype == bool and given.shape == (points,):
-        warn_if_shuffled("labelled", labelled)
+        match_rows({"labelled": labelled}, strict=True)
         return given
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise ValueError(f"labelled has shape {given.shape} and type {given.dtype}: {allowed}")

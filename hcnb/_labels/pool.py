@@ -4,7 +4,7 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,16 @@ import numpy as np
 import pandas as pd
 
 from hcnb._bounds.certificate import percent, rounded
-from hcnb._checks import MAX_POINTS, one_of, seed_or_fresh, warn_caller, whole_number
+from hcnb._checks import MAX_POINTS, brief, one_of, seed_or_fresh, warn_caller, whole_number
 from hcnb._files import Location
 from hcnb._labels.classes import Classes
 from hcnb._labels.items import Items
-from hcnb._labels.learner import HOW_TO_CORRECT, Fit, Learner
+from hcnb._labels.learner import Fit, Learner
 from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger, shown
 from hcnb._labels.pool_labels import oracle_labels, positions_of, read_batch
-from hcnb._labels.reopening import check_same_pool
 from hcnb._labels.rounds import Goal, Outcome, Rounds, Rule
 from hcnb._labels.sentences import counted, what_was_read
+from hcnb._matching import match_rows
 from hcnb._progress import progress
 
 _MAX_ASKED = 500  # in one call of the oracle, so that an exception inside it loses few labels
@@ -69,7 +69,7 @@ class Pool:
         The fewest labels that are worth a round trip to the labellers. A batch is smaller only
         where the training labels or the budget run out.
     path : path, optional
-        A file for this pool alone, which keeps every batch, label and audit.
+        A file for this pool alone, which keeps every batch, label and audit. It needs `ids`.
     rule : "margin", "random" or callable
         `rule(scores, unlabelled, count, rng)` returns up to `count` of the `unlabelled` indices.
     audit_labels : int, optional
@@ -80,8 +80,8 @@ class Pool:
         The class of each column of the scores. Without it, labels are either class numbers, or
         names that are numbered in the alphabetical order of those seen so far.
     ids : `size` distinct integers or strings, optional
-        The file keeps them, and refuses a pool with others. If they are texts, labels may
-        also come by id. An integer key is always an index.
+        The file keeps them, and refuses a pool with others. They may not be 0 to size - 1. If they
+        are texts, labels may also come by id. An integer key is always an index.
     target_of : "classifier" or "labels"
         Whether the target is for `bound`, or for the tighter `label_bound`.
 
@@ -126,13 +126,14 @@ class Pool:
         declared.declare(classes)
 
         items = Items.checked(ids, self._size)
+        match_rows({"fit's scores": range(self._size)}, ids if isinstance(ids, pd.Series) else None)
         self._ledger = Ledger(POOL_FORMAT, items)
         self._was_finished = False
-        if path is not None and not self._ledger.create_file(path):
-            self._reopen(path, items, seed if has_seed else None)
+        if path is not None:
+            self._use_file(Path(path).expanduser(), items, seed if has_seed else None)
         ledger = self._ledger
         with ledger.editing():
-            if items.have_ids and not ledger.items.have_ids:
+            if ledger.items.are_numbered and not items.are_numbered:
                 ledger.rename(items)
             if declared.names:
                 ledger.set_classes(declared.names)
@@ -148,11 +149,29 @@ class Pool:
     def _names(self) -> dict[str, str]:
         return {"fit": _name_of(self._fit), "rule": _name_of(self._rule)}
 
-    def _reopen(self, path: Location, items: Items, seed: int | None) -> None:
-        """Go on from the file, and warn of any argument that comes too late to count."""
-        self._ledger = Ledger.open(path, POOL_FORMAT)
+    def _use_file(self, file: Path, items: Items, seed: int | None) -> None:
+        """Start the file, or go on from it. Only ids can show that it is about this pool."""
+        is_new = not (file.is_file() and file.stat().st_size)
+        saved = None if is_new else Ledger.open(file, POOL_FORMAT)
+        is_rescued = saved is not None and saved.items.are_numbered and "rescued" in saved.settings
+        if items.are_numbered and self._fit is not None and not is_rescued:
+            raise ValueError(
+                "a pool with a path needs ids=, such as file names or database keys, so that its "
+                "labels are never taken for another pool's, or for this one in another order. "
+                "The row numbers 0 to N - 1 cannot show that"
+            )
+        if saved is None and self._ledger.create_file(file):
+            return
+        saved = saved or Ledger.open(file, POOL_FORMAT)  # someone else has just made it
+        if saved.items.size != items.size:
+            raise ValueError(f"{saved.file} is about a pool of {saved.items.size:,} items")
+        if not (items.are_numbered or saved.items.are_numbered or items.are_same(saved.items)):
+            raise ValueError(f"{saved.file} is about other ids, or the same in another order")
+        self._ledger = saved
+        self._warn_of_late_arguments(seed)
+
+    def _warn_of_late_arguments(self, seed: int | None) -> None:
         stored = self._stored_run()
-        is_fit_alike = check_same_pool(self._ledger, items, self._fit, stored)
         if stored is None:
             return
         rounds = Rounds(stored, self._ledger)
@@ -162,8 +181,6 @@ class Pool:
         for role, name in self._names().items():
             if self._fit is not None and stored["names"].get(role, name) != name:
                 changed.add(role)
-        if self._was_finished and not is_fit_alike:
-            changed.add("fit")
         if seed not in (None, int(stored["seed"])):
             changed.add("seed")
         if changed:
@@ -241,13 +258,13 @@ class Pool:
             batch, problems, listed = read_batch(ledger, source, labels, correct)
             if not unasked:
                 ledger.check_asked(batch, listed)
+            self._check_classes(batch)
             refused = set() if correct else set(ledger.contradictions(batch))
             ledger.add({at: label for at, label in batch.items() if at not in refused}, correct)
         if problems:
             raise ValueError(problems[0])
         if refused:
             raise ledger.refusal(batch, sorted(refused))
-        self._warn_of_strange_class(batch)
 
     def _add_known(self, known: Any) -> None:
         ledger = self._ledger
@@ -265,19 +282,22 @@ class Pool:
             raise ValueError(f"known and {ledger.file} give item {differing[0]} different labels")
         ledger.add(batch)
 
-    def _warn_of_strange_class(self, batch: dict[int, Answer]) -> None:
-        """In training, `fit` fails on a mistyped class. In an audit, only this check sees one."""
+    def _check_classes(self, batch: dict[int, Answer]) -> None:
+        """In training, `fit` fails on a mistyped class. In an audit, only this check sees one.
+
+        The whole batch is refused, since its other labels may be numbered in the same wrong way.
+        """
         stored = self._stored_run()
-        if self._ledger.classes or not stored or not stored["classifier"]:
+        if self._ledger.classes or not stored or not stored["audit"]:
             return
-        classes = {0, 1, *stored["classifier"]["classes"]}
+        known = {None, 0, 1, *stored["classifier"]["classes"], *self._ledger.answers.values()}
         for position, label in batch.items():
-            if label is not None and label not in classes:
-                warn_caller(
-                    f"Item {position} has the label {shown(label)}, which is not among the "
-                    f"classifier's classes. If that is a slip, {HOW_TO_CORRECT}."
+            if label not in known:
+                raise ValueError(
+                    f"item {position} has the label {shown(label)}, which is not among the classes "
+                    f"so far, {brief(repr(stored['classifier']['classes']))}. Correct the batch, "
+                    "or list every class in classes= if this is a new one"
                 )
-                return
 
     # The result
 
@@ -348,7 +368,14 @@ class Pool:
 
     def _ask(self, oracle: Callable[[np.ndarray], Any], indices: list[int]) -> None:
         answer = oracle(np.array(indices))
-        self._add("oracle", oracle_labels(answer, indices, self._ledger.ids(indices)))
+        try:
+            self._add("oracle", oracle_labels(answer, indices, self._ledger.ids(indices)))
+        except ValueError as error:
+            vars(error)["refused"] = indices, answer
+            error.add_note(
+                "Its .refused holds the indices that were asked, and the oracle's answer"
+            )
+            raise
         missing = set(indices) - self.answers.keys()
         if missing:
             raise ValueError(f"oracle gives no label for item {min(missing)}")
@@ -363,7 +390,8 @@ class Pool:
         if file is None:
             spare = Path(tempfile.gettempdir(), f"hcnb-labels-{secrets.token_hex(4)}.json")
             with suppress(OSError):
-                ledger.save_copy(spare)
+                # It is opened at once, by the same call, and so it needs no ids.
+                replace(ledger, settings={"rescued": True}).save_copy(spare)
                 file = spare
         where = "could not be saved: they are this exception's .bought"
         if file:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from hcnb._checks import brief, index_of, refuse, warn_caller, whole_number
+from hcnb._checks import brief, refuse, whole_number
 from hcnb._labels.classes import Classes, class_name, is_cannot_label, spelling
-from hcnb._labels.items import Id, is_default, plain
+from hcnb._labels.items import Id, plain
 from hcnb._labels.ledger import Answer, Ledger, shown
+from hcnb._matching import index_of, is_default, match_rows
 
 _STRAY_NUMBERS = 0.1  # the share of a first batch of names that may be numbers
 
@@ -27,10 +28,9 @@ def positions_of(ledger: Ledger, source: str, keys: list[Any]) -> list[int]:
     if ledger.items.have_ids and not ledger.asked.keys() >= set(keys):
         as_ids = ledger.find(keys)
         if -1 not in as_ids and as_ids != keys:
-            warn_caller(
-                f"The keys of {source} are read as indices from 0, though they are all among "
-                "the ids too. If they are meant as ids, the result is wrong: give the pool "
-                "its ids as texts, and key the labels by those."
+            raise ValueError(
+                f"the keys of {source} may be indices from 0, or may be the pool's ids. Give the "
+                "pool its ids as texts: then a text is an id, and an integer is an index"
             )
     return [whole_number(f"an index of {source}", key, 0, ledger.items.size - 1) for key in keys]
 
@@ -92,24 +92,16 @@ def oracle_labels(answer: Any, indices: list[int], ids: list[Id]) -> Mapping[Any
     if isinstance(answer, pd.DataFrame) and answer.shape[1] == 1:
         answer = answer.iloc[:, 0]
     index = index_of(answer)
-    has_own_index = index is not None and not is_default(index)
-    if has_own_index or isinstance(answer, Mapping):
+    if isinstance(answer, Mapping) or (index is not None and not is_default(index)):
         keys = [plain(key) for key, _ in answer.items()]
-        if set(keys) <= set(indices):
-            return answer
-        if set(keys) <= set(ids):
+        labels = [label for _, label in answer.items()]
+        if not set(keys) <= set(indices) and set(keys) <= set(ids):
             index_by_id = dict(zip(ids, indices, strict=True))
-            labels = [label for _, label in answer.items()]
-            return pd.Series(labels, [index_by_id[key] for key in keys], dtype=object)
-    if isinstance(answer, Mapping):
-        return answer  # the pool refuses it, and names a wrong key
+            keys = [index_by_id[key] for key in keys]
+        if set(keys) <= set(indices) or isinstance(answer, Mapping):  # the pool names a wrong key
+            return pd.Series(labels, pd.Index(keys, name="item"), dtype=object)
     is_sequence = hasattr(answer, "__len__") and not isinstance(answer, str | set | frozenset)
     if not is_sequence or getattr(answer, "ndim", 1) == 0 or len(answer) != len(indices):
         raise refuse("oracle's answer", answer, f"{len(indices)} labels, one for each index")
-    if has_own_index:
-        warn_caller(
-            "The index of the oracle's answer does not name the items that were asked, so its "
-            "labels are read in the order of the indices, which is increasing. If that is their "
-            "order, return .to_numpy(). If the index holds ids, pass them as ids=."
-        )
+    match_rows({"answer": answer}, pd.Index(indices), strict=True)
     return dict(zip(indices, answer if index is None else answer.to_numpy(), strict=True))

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from hcnb._bounds.groups import indices_by_part, read_groups
-from hcnb._checks import as_array, brief, check_same_order, index_of, is_column, refuse, warn_caller
+from hcnb._checks import as_array, brief, is_column, refuse
 from hcnb._labels.classes import Classes, ClassName, class_name
-from hcnb._labels.items import Items, is_default, pack, plain, unpack, warn_of_unused_index
+from hcnb._labels.items import pack, plain, unpack
 from hcnb._labels.ledger import Ledger, shown
+from hcnb._matching import index_of, match_rows, may_number_rows
 
 MAX_GROUPS = 1000
 
@@ -36,23 +37,6 @@ def read_predictions(source: str, predictions: Any) -> tuple[np.ndarray, list[Cl
         position = int((codes == names.index(None)).argmax())
         raise ValueError(f"{source} has no class at position {position}: it needs a text or number")
     return codes, [name for name in names if name is not None]
-
-
-def check_alignment(predictions: Any, confidence: Any, ids: Any, groups: Any, items: Items) -> None:
-    """The arguments are matched by position. Refuse a pandas index that contradicts that."""
-    check_same_order(predictions=predictions, confidence=confidence)
-    check_same_order(predictions=predictions, ids=ids)
-    check_same_order(predictions=predictions, groups=groups)
-    if ids is None and index_of(confidence) is None:
-        warn_of_unused_index("predictions", predictions)
-    for name, values in {"predictions": predictions, "groups": groups}.items():
-        index = index_of(values)
-        if index is None or index.equals(index_of(ids)):
-            continue
-        if items.are_reordered_in(index):
-            raise ValueError(
-                f"{name} is indexed by the ids, but in another order: pass {name}.loc[ids]"
-            )
 
 
 def number_of_positive(positive: Any, names: Classes) -> int | None:
@@ -94,10 +78,22 @@ def checked_groups(groups: Any, size: int) -> tuple[dict[str, Any] | None, list[
 def read_other_predictions(predictions: Any, ledger: Ledger) -> np.ndarray:
     """Return another model's class number for each item, or -1 for a class that the audit lacks."""
     source = "other_predictions"
+    if isinstance(predictions, Mapping):
+        predictions = pd.Series(predictions).rename_axis("id")
+    index = index_of(predictions)
     positions = None
-    if _is_by_id(predictions, ledger):
-        predictions = pd.Series(predictions)
-        positions = ledger.positions(source, predictions.index.tolist())
+    if index is not None and not may_number_rows(index):
+        positions = ledger.positions(source, index.tolist())
+    elif (ledger.settings["model"]["source"] or {}).get("is_reordered"):
+        raise ValueError(
+            "hcnb audit start sorted these items by id, so other_predictions must carry ids: "
+            "pass pd.Series(predictions, index=ids)"
+        )
+    elif index is not None:
+        ids = ledger.items.index
+        # Only where the items are numbered are a table's row numbers sure to be their ids.
+        ids = ids.rename(None) if ledger.items.are_numbered else ids.to_numpy()
+        (predictions,) = match_rows({source: predictions}, ids, strict=True)
     codes, names = read_predictions(source, predictions)
     size = ledger.items.size
     if len(codes) != size or (positions is not None and len(set(positions)) != size):
@@ -112,27 +108,3 @@ def read_other_predictions(predictions: Any, ledger: Ledger) -> np.ndarray:
         )
     other = np.array([-1 if number is None else number for number in numbers])[codes]
     return other if positions is None else other[np.argsort(positions)]
-
-
-def _is_by_id(predictions: Any, ledger: Ledger) -> bool:
-    """Whether the predictions carry ids. Otherwise they must be in the order of the items."""
-    if isinstance(predictions, Mapping):
-        return True
-    index = index_of(predictions)
-    if isinstance(predictions, pd.Series) and not is_default(index):
-        return True
-    source = ledger.settings["model"]["source"]
-    if source and source["is_reordered"]:
-        raise ValueError(
-            "hcnb audit start sorted these items by id, so other_predictions must carry ids: "
-            "pass pd.Series(predictions, index=ids)"
-        )
-    if index is None or ledger.items.are_numbered:
-        return False
-    first_and_last = [0, len(index) - 1]
-    if -1 not in ledger.items.find(first_and_last):
-        warn_caller(
-            "other_predictions has pandas's default index, so it is read in the order of the "
-            "audit's items. If that index holds their ids, pass .to_dict()."
-        )
-    return False

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hcnb import __version__
-from hcnb._files import write_text
+from hcnb._files import check_replaceable, write_text
 from hcnb._labels import sentences
 from hcnb._labels.audit import Audit, findings_of
 from hcnb._labels.findings import Findings
@@ -25,6 +25,7 @@ _PLOT_POINTS = 25
 _AXIS_OVERHANG = 0.002  # beyond 0 and 1, so that a curve along either stays in view
 _BOUND_COLOUR = "#0072B2"
 _TARGET_COLOUR = "#D55E00"
+_HEAD_BYTES = 300  # of a page, which hold its title
 _VERDICTS = {
     "certified": "The model meets every requirement below.",
     "refuted": "The model misses at least one requirement below.",
@@ -99,10 +100,7 @@ def _without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def write_page(audit: Audit, page: Path) -> None:
     findings = findings_of(audit)
-    audit_file = findings.setup.ledger.file
-    is_html = page.suffix.lower() in (".html", ".htm")
-    if page.is_file() and (not is_html or page.samefile(audit_file or page)):
-        raise ValueError(f"{page} already holds something other than a report: choose a new name")
+    check_replaceable(page, "report", lambda: _is_report(page))
     facts = _summary(findings)
     meaning = _VERDICTS[findings.verdict]
     if not facts["require"]:
@@ -122,6 +120,12 @@ def write_page(audit: Audit, page: Path) -> None:
         identity=_identity(facts),
     )
     write_text(page, text)
+
+
+def _is_report(page: Path) -> bool:
+    with page.open("rb") as file:
+        start = file.read(_HEAD_BYTES)
+    return start.startswith(b"<!DOCTYPE html>") and b"<title>Model audit: " in start
 
 
 def _tagged(tag: str, *texts: object) -> str:

@@ -55,6 +55,8 @@ def guarantee(findings: Findings) -> str:
         losses = overall.losses.values[list(findings.answers)]
         is_fractional = (losses > 0) & (losses < 1)
         quantity = "mean loss" if is_fractional.any() else "error"
+        if is_fractional.any():
+            ending += " It assumes that every item's loss is from 0 to 1, even where none was read."
         return (
             f"With {chance}, the {quantity} on {items} is at most {rounded(overall.upper)}, "
             f"whenever the audit stops. {ending}\n"

@@ -53,7 +53,8 @@ def certify(
     memory_gb: float = 2.0,
     method: str = "screened",
     loss: LossFunction | None = None,
-    loss_range: tuple[float, float] = (0, 1),
+    loss_range: tuple[float, float] | None = None,
+    reads_labels: bool = False,
 ) -> Certificate:
     """Bound the expected loss on `full` of `model` with Gaussian noise on its weights.
 
@@ -79,7 +80,7 @@ def certify(
     method : "screened", "plain" or "sampled"
         The first two are those of `loss_matrix`. "sampled" makes one exact pass, and then runs
         each draw on 4 random points. It is the fastest, and as tight while few losses change.
-    loss, loss_range
+    loss, loss_range, reads_labels
         As for `loss_matrix`. The default is the 0-1 error.
 
     Returns
@@ -102,7 +103,7 @@ def certify(
     }
     memory_gb = positive("memory_gb", memory_gb)
     method = one_of("method", method, ("screened", "plain", "sampled"))
-    checked = Loss.checked(loss, loss_range)
+    checked = Loss.checked(loss, loss_range, reads_labels)
     check_module(model)
     check_size(train, "train", MAX_POINTS)
     check_size(full, "full", MAX_POINTS)

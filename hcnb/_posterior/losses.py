@@ -35,7 +35,8 @@ def loss_matrix(
     method: str = "screened",
     *,
     loss: LossFunction | None = None,
-    loss_range: tuple[float, float] = (0, 1),
+    loss_range: tuple[float, float] | None = None,
+    reads_labels: bool = False,
 ) -> AnyLossMatrix:
     """The loss of each of N points on each of J posterior draws.
 
@@ -54,8 +55,12 @@ def loss_matrix(
     loss : function of (outputs, labels), optional
         It returns one number for each point. The default is the 0-1 loss, with ties as errors.
         It must not read the model's trainable weights, which would get no noise there.
-    loss_range : (low, high)
-        It must hold for every possible value of `loss`. The matrix carries it.
+    loss_range : (low, high), optional
+        It must hold for every possible value of `loss`, and is needed unless those are all 0 or 1.
+        The matrix carries it.
+    reads_labels : bool
+        True declares that the model is meant to get the labels among its inputs, as a decoder gets
+        the earlier tokens of its target. Otherwise such a model is refused.
 
     Returns
     -------
@@ -69,7 +74,7 @@ def loss_matrix(
     >>> loss_matrix(hcnb.fit_posterior(torch.nn.Linear(4, 3), data), data, draws=10).shape
     (4, 10)
     """
-    checked = Loss.checked(loss, loss_range)
+    checked = Loss.checked(loss, loss_range, reads_labels)
     if loss is None:
         return resumable_loss_matrix(posterior, data, draws, seed, method, Snapshot())
     draws, seed = _checked(posterior, draws, seed, method)

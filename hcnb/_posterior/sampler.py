@@ -36,10 +36,13 @@ _MAX_DRAWS_PER_BATCH = 32
 _MAX_PENDING = 256  # items that wait for a thread
 
 
-def _start_thread(threads: int, default_device: torch.device) -> None:
+def _start_thread(threads: int, default_device: torch.device, gpu: int | None) -> None:
+    """torch keeps these settings for each thread."""
     torch.set_num_threads(threads)
-    if default_device.type != "cpu":  # torch keeps this for each thread
+    if default_device.type != "cpu":
         torch.set_default_device(default_device)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
 
 
 def _logit_array(model: Callable[..., object], inputs: Batch) -> np.ndarray:
@@ -69,7 +72,8 @@ class PosteriorSampler:
             available += 2 * trainable_bytes(model)
         workers = max(1, min(self._threads, available // max(1, worker_bytes)))
         self._replicas = [Replica(model, dtype) for _ in range(workers)]
-        start = self._threads // workers, torch.get_default_device()
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        start = self._threads // workers, torch.get_default_device(), gpu
         self._pool = ThreadPoolExecutor(workers, initializer=_start_thread, initargs=start)
         self._probe_rows = points.probe_rows(_CHECK_POINTS)
 

@@ -33,6 +33,7 @@ class OwnExperiment:
             raise refuse("model", type(model), "a function or class that builds a new network")
         if not callable(train):
             raise refuse("train", train, "a function of (model, inputs, labels)")
+        runtime.pick_device(params.device)
         self._model = model
         self._train = train
         self.full, self.training_points = read_own_data(data)
@@ -88,8 +89,10 @@ class OwnExperiment:
 
 
 def _build(model: Callable[[], Any], seed: int) -> nn.Module:
-    for set_seed in torch.manual_seed, np.random.seed, random.seed:
+    for set_seed in torch.default_generator.manual_seed, np.random.seed, random.seed:
         set_seed(seed % 2**32)
+    if torch.cuda.is_initialized():  # before that, this would replace a seed that the user has set
+        torch.cuda.manual_seed_all(seed % 2**32)
     network = model()
     check_module(network)
     return network

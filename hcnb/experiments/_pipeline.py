@@ -1,6 +1,5 @@
 """Trained network -> posterior -> loss matrix -> record. Each stage is cached by `stage`."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from hcnb import _posterior
-from hcnb._checks import refuse, whole_number
+from hcnb._checks import whole_number
 from hcnb._files import Arrays, Snapshot
 from hcnb._posterior import noise
 from hcnb._posterior._models import runtime
 from hcnb._posterior._models.points import Predictions, read_points
 from hcnb._posterior._models.replica import Replica, device_of, trainable
+from hcnb._posterior._models.runtime import pick_device
 from hcnb._posterior.hessian import diagonal_hessian
 from hcnb._posterior.losses import resumable_loss_matrix
 from hcnb._posterior.posterior import posterior_from_hessian
@@ -161,18 +161,6 @@ def labelled_points(
     return (torch.from_numpy(x[chosen]), torch.from_numpy(y[chosen])), chosen
 
 
-def pick_device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device(name)
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto":
-        return torch.device("cuda" if gpus else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= gpus:
-        raise refuse("device", name, f"'auto', 'cpu' or a GPU that torch finds (it finds {gpus})")
-    return device
-
-
 def compute_record(data: Source, settings: Settings, params: Parameters) -> tuple[Record, bool]:
     """The record, and whether any of its matrix was missing from the cache."""
     trained = train_checkpoint(data, settings, params)
@@ -254,7 +242,5 @@ def second_opinion(
 
 
 def predictions(model: nn.Module, data: tuple) -> Predictions:
-    with runtime.isolated(), warnings.catch_warnings():
-        # These are our own networks, whose logits can all be small when barely trained.
-        warnings.filterwarnings("ignore", ".* look like probabilities")
+    with runtime.isolated():
         return read_points(model, data).predictions(Replica(model))

@@ -16,10 +16,10 @@ from hcnb._bounds.matrix import LossMatrix
 from hcnb._files import (
     Arrays,
     array_digest,
-    dump_document,
     parse_document,
     read_arrays,
     write_arrays,
+    write_document,
     write_text,
 )
 from hcnb.experiments._settings import Recipe, RecordKey, Settings, Variant
@@ -108,7 +108,7 @@ class Measurements:
             "key": self.key,
             "parameters": self.parameters,
         }
-        dump_document(STUDY_FORMAT, _STUDY_VERSION, content, path)
+        write_document(STUDY_FORMAT, _STUDY_VERSION, content, path)
 
 
 def new_file(key: RecordKey, output_dir: Path) -> Path:

@@ -8,7 +8,6 @@ FOLDER has an .npz file for each leaderboard, whose array `correct` is models by
 import argparse
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,21 +15,16 @@ import pandas as pd
 from sklearn.cluster import KMeans
 
 import hcnb
-from hcnb._bounds.tiny import _held_out_and_rank
 from tests.benchmarks.measuring import measured
 
 SIZE = 100
 DELTA = 0.1
 RANDOM_SETS = 30  # for each split
 RIDGES = np.logspace(-1, 4, 16)
-# These two were chosen on the splits with seeds 1000 to 1011, which are not reported.
-ITEM_VARIANCE = 0.1
-SHIFT_DEVIATION = 0.3
 
-TARGET_SHARE_OF_RANDOM = 0.72
-TARGET_COVERAGE_GAP = 0.02
+TARGET_SHARES_OF_RANDOM = {"random_quarter": 0.75, "better_models": 0.9}
 TARGET_SECONDS = 10
-TARGET_MB = 1000
+TARGET_MB = 500
 
 
 def read_leaderboard(path):
@@ -76,39 +70,6 @@ def by_k_means(known, new, seed):
     return is_member.mean(axis=0) @ new[nearest]
 
 
-def by_gaussian_model(known, new):
-    """Take a model's losses for Gaussian, and pick the items that most reduce its score's variance.
-
-    Their covariance is that of the known models, plus a shift common to all items, plus noise for
-    each. The estimate is the score's conditional mean, so its weights may be negative.
-    """
-    count, models = known.shape
-    centre = known.mean(axis=1, keepdims=True)
-    shift = np.full((count, 1), SHIFT_DEVIATION)
-    factors = np.hstack([(known - centre) / np.sqrt(models), shift])
-    with_score = factors @ factors.mean(axis=0) + ITEM_VARIANCE / count
-
-    # A Cholesky factor grows by one item a step. What is `left` is conditional on those items.
-    cholesky = np.zeros((SIZE, count))
-    covariance_left = with_score.copy()
-    variance_left = (factors**2).sum(axis=1) + ITEM_VARIANCE
-    items = []
-    for step in range(SIZE):
-        best = np.argmax(covariance_left**2 / variance_left)
-        column = factors @ factors[best] - cholesky[:step, best] @ cholesky[:step]
-        column[best] += ITEM_VARIANCE
-        deviation = np.sqrt(variance_left[best])
-        cholesky[step] = column / deviation
-        covariance_left -= cholesky[step] * covariance_left[best] / deviation
-        variance_left -= cholesky[step] ** 2
-        variance_left[best] = np.inf  # so that it is not picked again
-        items.append(best)
-
-    covariance = factors[items] @ factors[items].T + ITEM_VARIANCE * np.eye(SIZE)
-    weights = np.linalg.solve(covariance, with_score[items])
-    return np.clip(centre.mean() + weights @ (new - centre)[items], 0, 1)
-
-
 def one_split(losses, split, seed):
     """Each method's mean absolute error, and how our interval did. All are in points."""
     rng = np.random.default_rng(seed)
@@ -117,26 +78,22 @@ def one_split(losses, split, seed):
     random_sets = [rng.choice(len(known), SIZE, replace=False) for _ in range(RANDOM_SETS)]
     tiny = hcnb.tiny_test_set(known, SIZE, DELTA, seed)
     ours = tiny.estimate(new[tiny.indices])
-    held_out, _ = _held_out_and_rank(known.shape[1], DELTA)
+    lower, upper = tiny.interval(new[tiny.indices])
     estimates = {
         "random": [new[items].mean(axis=0) for items in random_sets],
         "regression": [by_regression(known, new, items) for items in random_sets],
         "k-means": by_k_means(known, new, seed),
         "Algorithm 1": hcnb.frank_wolfe(known, m=SIZE).weights @ new,
         "ours": ours,
-        "Gaussian": by_gaussian_model(known[:, held_out:], new),  # it leaves as many out as ours
-        "Gaussian, all": by_gaussian_model(known, new),
     }
     row = {name: abs(np.array(values) - scores).mean() for name, values in estimates.items()}
-    row["half-width"] = tiny.half_width
-    row["coverage"] = np.mean(abs(ours - scores) <= tiny.half_width)
-    known_scores = known.mean(axis=0)
-    row["warned"] = np.mean((ours < known_scores.min()) | (ours > known_scores.max()))
+    row["half-width"] = np.mean(upper - lower) / 2
+    row["coverage"] = np.mean((lower <= scores) & (scores <= upper))
     return 100 * pd.Series(row)
 
 
 def compare(leaderboards, split, splits):
-    """Print each leaderboard's means, and return the means over all of them."""
+    """Print each leaderboard's means, and return them with their mean."""
     rows = {
         (name, seed): one_split(losses, split, seed)
         for name, losses in leaderboards.items()
@@ -148,7 +105,7 @@ def compare(leaderboards, split, splits):
     table.loc["mean"] = by_seed.mean()
     table.loc["standard error"] = by_seed.sem()
     print(f"\n{split.__name__}, {splits} splits\n{table.round(2).to_string()}")
-    return by_seed.mean()
+    return table.drop("standard error")
 
 
 def time_and_memory(items=100_000, models=500):
@@ -184,24 +141,19 @@ def main():
     if not paths:
         parser.error(f"{options.folder} has no .npz file")
     leaderboards = {path.stem: read_leaderboard(path) for path in paths}
-    warnings.filterwarnings("ignore", "The estimate")  # the column `warned` counts these
 
-    means = compare(leaderboards, random_quarter, options.splits)
-    for name in "ours", "Gaussian", "Gaussian, all":
-        of_random = means[name] / means["random"]
-        of_regression = means[name] / means["regression"]
+    targets = {}
+    for split in random_quarter, better_models:
+        name = split.__name__
+        table = compare(leaderboards, split, options.splits)
+        share = table.loc["mean", "ours"] / table.loc["mean", "random"]
         print(
-            f"{name}: {of_random:.3f} of random items' error, {of_regression:.3f} of regression's"
+            f"{share:.3f} of random items' error; the least coverage is {table.coverage.min():.1f}%"
         )
-    compare(leaderboards, better_models, options.splits)
+        targets[f"error on {name}"] = share <= TARGET_SHARES_OF_RANDOM[name]
+        targets[f"coverage on {name}"] = table.coverage.min() >= 100 * (1 - DELTA)
     seconds, megabytes = time_and_memory()
-
-    targets = {
-        "error": means["ours"] <= TARGET_SHARE_OF_RANDOM * means["random"],
-        "coverage": abs(means["coverage"] / 100 - (1 - DELTA)) <= TARGET_COVERAGE_GAP,
-        "time": seconds < TARGET_SECONDS,
-        "memory": megabytes < TARGET_MB,
-    }
+    targets |= {"time": seconds <= TARGET_SECONDS, "memory": megabytes <= TARGET_MB}
     missed = [name for name, is_met in targets.items() if not is_met]
     return f"Targets missed: {', '.join(missed)}." if missed else 0
 

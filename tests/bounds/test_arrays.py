@@ -1,5 +1,7 @@
 """Values as NumPy, pandas and torch hold them give the plain array's result, or a refusal."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,9 @@ LOSSES = np.random.default_rng(0).integers(5, size=(6, 40)) / 4
 P = np.array([0.5, 0.2, 0.1, 0.1, 0.05, 0.05])
 PLAN = hcnb.plan_audit(np.arange(5000), 200, seed=0)
 ERRORS = np.arange(200) < 20  # all in the doubtful stratum
+
+
+bounds_of = partial(hcnb.risk_bounds, loss_range=(0, 1))
 
 
 def masked(values):
@@ -28,7 +33,7 @@ def masked(values):
     ],
 )
 def test_losses_in_any_container_give_the_same_bound(losses):
-    assert hcnb.risk_bounds(losses, 5).direct == hcnb.risk_bounds(LOSSES, 5).direct
+    assert bounds_of(losses, 5).direct == bounds_of(LOSSES, 5).direct
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,7 @@ def test_losses_in_any_container_give_the_same_bound(losses):
     [
         (lambda: hcnb.risk_bounds(masked(LOSSES), 5), "losses"),
         (lambda: hcnb.frank_wolfe(list(masked(LOSSES)), 5), "losses"),
-        (lambda: hcnb.risk_bounds(LOSSES, 5, masked(P)), "p"),
+        (lambda: bounds_of(LOSSES, 5, masked(P)), "p"),
         (lambda: hcnb.plan_audit(masked(P), 2), "confidence"),
         (lambda: hcnb.plan_audit(P, 2, masked([0, 1])), "labelled"),
         (lambda: PLAN.bound(masked(ERRORS)), "errors"),
@@ -58,21 +63,19 @@ def test_errors_indexed_by_item_are_aligned():
     assert PLAN.bound(shuffled) == PLAN.bound(shuffled.to_frame()) == PLAN.bound(ERRORS)
     assert PLAN.bound(shuffled.to_numpy()) != PLAN.bound(ERRORS)
     assert PLAN.bound(pd.Series(ERRORS, dtype="boolean")) == PLAN.bound(ERRORS)
-    with pytest.warns(UserWarning, match="read by position"):
+    with pytest.raises(ValueError, match="does not name the items"):
         PLAN.bound(pd.Series(ERRORS, [f"image {n}" for n in range(200)]))
 
 
-def test_a_shuffled_index_is_never_read_by_position_in_silence():
+def test_a_shuffled_index_is_never_read_by_position():
     backwards = pd.Series(P)[::-1]
     for p in backwards, [backwards, backwards], backwards.to_frame().T:
-        with pytest.raises(ValueError, match="losses and p have the same index in different"):
-            hcnb.risk_bounds(pd.DataFrame(LOSSES), 5, p)
-        with pytest.warns(UserWarning, match="p is read by position"):
-            hcnb.risk_bounds(LOSSES, 5, p)
-    with pytest.warns(UserWarning, match="labelled is read by position"):
+        with pytest.raises(ValueError, match="p and losses have different indexes"):
+            bounds_of(pd.DataFrame(LOSSES), 5, p)
+        with pytest.raises(ValueError, match=r"p.sort_index\(\).* p.to_numpy\(\)"):
+            bounds_of(LOSSES, 5, p)
+    with pytest.raises(ValueError, match="labelled has an index of its own"):
         hcnb.plan_audit(P, 2, backwards > 0.3)
-    with pytest.raises(ValueError, match="confidence and labelled have the same index"):
-        hcnb.plan_audit(pd.Series(P), 2, backwards > 0.3)
 
 
 def test_json_text_may_start_with_a_byte_order_mark():

@@ -21,7 +21,7 @@ def guarantees(bounds):
 def test_bounds_match_their_formulas(problem, m):
     losses, p = problem
     (points, draws), delta = losses.shape, 0.1
-    bounds = hcnb.risk_bounds(losses, m, p, delta)
+    bounds = hcnb.risk_bounds(losses, m, p, delta, (0, 1))
     w, residuals = dense_frank_wolfe(losses, m, p)
     eps = np.sqrt(2 * 0.5**2 * np.log(2 * points**2 / delta) / draws)
     first = np.sqrt(np.mean((w @ losses) ** 2) + w.sum() ** 2 * eps)
@@ -89,7 +89,7 @@ def test_the_spot_check_takes_a_tenth_of_delta_and_scales_with_p():
 @given(UNIT)
 def test_a_declared_range_rescales(problem):
     losses, p = problem
-    unit = hcnb.risk_bounds(losses, 4, p)
+    unit = hcnb.risk_bounds(losses, 4, p, loss_range=(0, 1))
     wide = hcnb.risk_bounds(8 * losses - 2, 4, p, loss_range=(-2, 6))
     assert guarantees(wide) == pytest.approx(8 * guarantees(unit) - 2, abs=1e-6)
     assert wide.eer == pytest.approx(8 * unit.eer - 2)
@@ -118,8 +118,14 @@ def test_the_input_is_not_changed():
         ({"p": "uniform"}, "p is a str"),
         ({"losses": [[0, np.nan], [0, 0]]}, "losses contains nan.* finite"),
         ({"losses": [[0, np.inf], [0, 0]]}, "losses contains inf"),
-        ({"losses": [[0, 2], [0, 0]]}, "losses contains 2.0, outside loss_range"),
-        ({"losses": [[0, -1], [0, 0]]}, "losses contains -1.0, outside loss_range"),
+        (
+            {"losses": [[0, 2], [0, 0]], "loss_range": (0, 1)},
+            "losses contains 2.0, outside loss_range",
+        ),
+        (
+            {"losses": [[0, -1], [0, 0]], "loss_range": (0, 1)},
+            "losses contains -1.0, outside loss_range",
+        ),
         ({"losses": np.zeros((0, 3))}, r"losses has shape \(0, 3\).* at least 1"),
         ({"losses": [0, 1]}, "N x J"),
         ({"losses": [[0, 1], [1]]}, "different lengths"),
@@ -136,13 +142,14 @@ def test_bad_input_is_named_in_one_line(change, message):
 
 def test_a_declared_xi_replaces_the_range():
     losses = np.random.default_rng(0).random((6, 50))
-    usual, half = hcnb.risk_bounds(losses, 3), hcnb.risk_bounds(losses, 3, xi=0.5)
+    usual = hcnb.risk_bounds(losses, 3, loss_range=(0, 1))
+    half = hcnb.risk_bounds(losses, 3, xi=0.5)
     assert (half.bound_1, half.bound_2) == (usual.bound_1, usual.bound_2)
     wide = hcnb.risk_bounds(-10 * losses, 3, xi=50)
     assert wide.epsilon == pytest.approx(np.sqrt(2 * 50**2 * np.log(2 * 36 / 0.05) / 50))
     assert (wide.bound_2, wide.eer) == pytest.approx((10 * usual.bound_2, -10 * usual.eer))
     assert wide.split == wide.direct == np.inf
-    with pytest.warns(UserWarning, match="the draws contradict xi=0.01"):
+    with pytest.raises(ValueError, match="the draws contradict xi"):
         hcnb.risk_bounds(losses, 3, xi=0.01)
     for change in {"xi": 0}, {"loss_range": (0, 1)}, {"p": hcnb.Ellipsoid(1)}:
         with pytest.raises(ValueError, match=f"{next(iter(change))}=.* is not allowed"):

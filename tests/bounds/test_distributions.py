@@ -44,7 +44,9 @@ def test_widening_is_exact_for_a_deterministic_classifier(errors, rho):
 @given(UNIT)
 def test_an_ellipsoid_of_size_0_is_the_uniform_distribution(problem):
     losses, _ = problem
-    uniform, point = hcnb.risk_bounds(losses, 3), hcnb.risk_bounds(losses, 3, hcnb.Ellipsoid(0))
+    uniform, point = (
+        hcnb.risk_bounds(losses, 3, p, 0.05, (0, 1)) for p in (None, hcnb.Ellipsoid(0))
+    )
     assert guarantees(point) == pytest.approx(np.minimum(guarantees(uniform), 1))
     assert (point.eer, point.first_term) == pytest.approx((uniform.eer, uniform.first_term))
 

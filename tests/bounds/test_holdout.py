@@ -55,9 +55,10 @@ def test_a_rare_large_loss_is_covered_in_repeated_trials():
 @given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from("abc")), min_size=1, max_size=20))
 def test_each_group_gets_its_own_bound_at_its_share_of_delta(pairs):
     losses, groups = map(np.array, zip(*pairs, strict=True))
-    found = hcnb.holdout_bound(losses, groups=groups)
+    found = hcnb.holdout_bound(losses, 0.05, (0, 1), groups)
     alone = {
-        g: hcnb.holdout_bound(losses[groups == g], 0.05 / len({*groups})).upper for g in groups
+        g: hcnb.holdout_bound(losses[groups == g], 0.05 / len({*groups}), (0, 1)).upper
+        for g in groups
     }
     assert found.by_group["upper"].to_dict() == alone
     assert found.upper == alone[found.worst] == max(alone.values()) >= found.mean
@@ -76,7 +77,7 @@ def test_it_names_the_worst_group_as_text():
         ({"losses": np.zeros((3, 2))}, "one loss for each point"),
         ({"losses": ["a"]}, "booleans or numbers"),
         ({"losses": [0, np.nan]}, "NaN at position 1"),
-        ({"losses": [0, 2]}, "outside loss_range"),
+        ({"losses": [0, 2], "loss_range": (0, 1)}, "outside loss_range"),
         ({"groups": ["a"]}, "one name for each of the 2"),
         ({"groups": "ab"}, "groups is a str"),
         ({"groups": ["a", None]}, "missing at position 1"),
@@ -167,7 +168,8 @@ def test_the_lower_bound_fails_at_most_delta_of_the_time_at_every_risk(kind):
 
 def test_both_bounds_follow_the_declared_range():
     losses = np.random.default_rng(0).random(500)
-    unit, wide = hcnb.holdout_bound(losses), hcnb.holdout_bound(10 * losses - 1, 0.05, (-1, 9))
+    unit = hcnb.holdout_bound(losses, 0.05, (0, 1))
+    wide = hcnb.holdout_bound(10 * losses - 1, 0.05, (-1, 9))
     assert (wide.lower, wide.upper) == pytest.approx((10 * unit.lower - 1, 10 * unit.upper - 1))
 
 
@@ -194,3 +196,42 @@ def test_a_small_group_names_the_plain_method(recwarn):
     assert hcnb.risk_bounds(matrix, 5).allowance < 0.01 and not recwarn
     with pytest.warns(UserWarning, match='method="plain"'):
         assert hcnb.risk_bounds(matrix, 5, (points < 50) / 50).allowance > 0.5
+
+
+def test_clusters_of_unequal_size_are_covered_and_their_points_alone_are_not():
+    rng = np.random.default_rng(0)
+    missed = []
+    for _ in range(300):
+        is_hard = rng.random(40) < 0.2
+        video = np.repeat(np.arange(40), np.where(is_hard, 5, rng.integers(5, 200, 40)))
+        wrong = rng.random(len(video)) < np.where(is_hard, 0.9, 0.025)[video]
+        found = hcnb.holdout_bound(wrong, clusters=video)
+        missed.append([found.upper < 0.2, found.lower > 0.2, hcnb.holdout_bound(wrong).upper < 0.2])
+    above, below, naive = np.mean(missed, axis=0)
+    assert max(above, below) <= 0.05 and naive > 0.5 and found.upper < 0.6
+    assert "40 clusters" in repr(found) and "Each cluster counts once" in repr(found)
+
+
+def test_clusters_are_bounded_as_their_means_are_in_each_group():
+    rng = np.random.default_rng(0)
+    columns = {"loss": rng.random(500), "site": rng.integers(2, size=500)}
+    table = pd.DataFrame(columns | {"patient": rng.integers(60, size=500)})
+    found = hcnb.holdout_bound(table.loss, 0.05, (0, 1), table.site, clusters=table.patient)
+    means = table.groupby(["site", "patient"], as_index=False).loss.mean()
+    expected = hcnb.holdout_bound(means.loss, 0.05, (0, 1), means.site)
+    assert found.by_group.to_numpy() == pytest.approx(expected.by_group.to_numpy())
+    assert found.mean == pytest.approx(table.groupby("patient").loss.mean().mean())
+
+
+def test_with_groups_both_bounds_hold_for_every_group_and_so_for_the_whole():
+    group = np.arange(2000) < 200
+    found = hcnb.holdout_bound(np.arange(2000) % np.where(group, 3, 100) == 0, groups=group)
+    assert found.lower == found.by_group.lower.min() < 0.01 < found.mean < 1 / 3 < found.upper
+
+
+def test_a_loss_other_than_0_or_1_needs_its_range():
+    squared_errors = np.linspace(0, 0.9, 50)
+    for call in hcnb.holdout_bound, lambda losses, **k: hcnb.risk_bounds([losses], 1, **k):
+        with pytest.raises(ValueError, match="needs loss_range"):
+            call(squared_errors)
+        assert call(squared_errors, loss_range=(0, 4)) and call(squared_errors.round())

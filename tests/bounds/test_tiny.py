@@ -1,9 +1,8 @@
-import math
 import subprocess
 import sys
 import tracemalloc
-import warnings
-from fractions import Fraction
+from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,12 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy import special
 
 import hcnb
 from hcnb._bounds import tiny as module
-
-pytestmark = pytest.mark.filterwarnings("ignore:The estimate", "ignore:losses is read as")
-NO_MODELS = np.array([], int)
 
 
 def family(items=200, models=40, seed=0):
@@ -37,175 +34,127 @@ def tiny(table):
     return hcnb.tiny_test_set(table, 20)
 
 
-@pytest.fixture
-def fits(monkeypatch):
-    """The held-out models and the order for ties, of each fit from now on."""
-    calls = []
-    fit = module._fit
-
-    def watched(values, held_out, size, tie_order):
-        calls.append((held_out, tie_order))
-        return fit(values, held_out, size, tie_order)
-
-    monkeypatch.setattr(module, "_fit", watched)
-    return calls
-
-
-# The fit
-
-
-@pytest.mark.parametrize("size", [1, 2, 15, 55])
-@pytest.mark.parametrize("models", [12, 40])
-def test_it_is_algorithm_1_on_the_augmented_rows(size, models, fits):
-    losses = family(60, models)
-    tiny = hcnb.tiny_test_set(losses, size)
-    held_out, order = fits[0]
-    seen = np.delete(losses, held_out, axis=1)[order]
-    penalty = math.sqrt(2 * seen.shape[1]) * np.eye(60)
-    rows = np.hstack([seen, ~seen, penalty]) / penalty.max()
-    coresets = (hcnb.frank_wolfe(rows, m) for m in range(size, 10 * size + 1))
-    coreset = next(coreset for coreset in coresets if coreset.size == size)
-    expected = coreset.weights[np.argsort(order)]
-    assert tiny.indices.tolist() == np.flatnonzero(expected).tolist()
-    assert tiny.weights == pytest.approx(expected[tiny.indices], abs=1e-10)
-
-
-def test_fractional_losses_get_plain_frank_wolfe_on_the_objective():
-    losses = np.random.default_rng(0).random((30, 8))
-    curvature = losses @ losses.T / 8 + np.eye(30)
-    towards_items = np.eye(30) - 1 / 30
-    offset = min(towards_items, key=lambda vertex: vertex @ curvature @ vertex)
-    while np.count_nonzero(offset + 1 / 30 > 1e-12) < 12:
-        gradient = curvature @ offset
-        direction = towards_items[gradient.argmin()] - offset
-        offset = offset - (gradient @ direction) / (direction @ curvature @ direction) * direction
-    weights = module._fit(losses, NO_MODELS, 12, np.arange(30))
-    assert weights == pytest.approx(offset + 1 / 30, abs=1e-6)
+# The items
 
 
 def test_it_predicts_new_models_better_than_random_items_do():
     known, new = np.hsplit(family(1000, 400), 2)
-    tiny = hcnb.tiny_test_set(known, 30)
     scores = new.mean(axis=0)
     samples = np.random.default_rng(0).integers(1000, size=(50, 30))
     random_error = abs(new[samples].mean(axis=1) - scores).mean()
-    assert abs(tiny.estimate(new[tiny.indices]) - scores).mean() < 0.9 * random_error
+    sets = [hcnb.tiny_test_set(known, 30, seed=seed) for seed in range(10)]
+    errors = [abs(tiny.estimate(new[tiny.indices]) - scores).mean() for tiny in sets]
+    assert np.mean(errors) < 0.95 * random_error
 
 
-def test_ties_do_not_favour_the_first_items():
-    tiny = hcnb.tiny_test_set(np.zeros((1000, 10)), 50)
-    assert 350 < tiny.indices.mean() < 650
-    assert tiny.weights == pytest.approx(np.full(50, 1 / 50))
+def test_the_main_direction_is_that_of_the_singular_value_decomposition():
+    rows = family().astype(np.float32)
+    centred = rows - rows.mean(axis=0)
+    exact = centred @ np.linalg.svd(centred)[2][0]
+    assert abs(np.corrcoef(exact, module._along_main_direction(rows))[0, 1]) > 0.999
 
 
-def test_a_fit_that_keeps_returning_to_its_items_ends_with_fewer(monkeypatch):
-    skewed = np.random.default_rng(0).random((1000, 1)) ** 8 * np.ones(30)
-    assert len(hcnb.tiny_test_set(skewed, 999).indices) == 999
-    monkeypatch.setattr(module, "_STEPS_PER_ITEM", 1)
-    tiny = hcnb.tiny_test_set(skewed, 999)
-    assert len(tiny.indices) < 999
-    assert f"from these {len(tiny.indices)}." in repr(tiny)
-    assert tiny.weights.sum() == pytest.approx(1)
+def test_every_item_has_the_same_expected_weight(monkeypatch):
+    """Enumerates every outcome of the draw, for 3 intervals that cut through 7 items."""
+    totals = np.zeros(7)
+    usual = np.random.default_rng
+    for points in product(range(7), repeat=3):
+        drawn = SimpleNamespace(integers=lambda *_, at=points, **__: np.array(at))
+        monkeypatch.setattr(np.random, "default_rng", lambda s, d=drawn: d if s else usual(s))
+        tiny = hcnb.tiny_test_set(family(7, 4), 3)
+        totals[tiny.indices] += tiny.weights
+    assert totals / 7**3 == pytest.approx(np.full(7, 1 / 7))
 
 
 @pytest.mark.parametrize("size", [200, 201, 10**9])
 def test_a_size_that_fits_every_item_gives_the_exact_score(size):
     losses = family()
     tiny = hcnb.tiny_test_set(losses, size)
-    assert tiny.indices.tolist() == list(range(200))
-    assert abs(tiny.estimate(losses) - losses.mean(axis=0)).max() <= tiny.half_width < 1e-8
+    lower, upper = tiny.interval(losses)
+    assert tiny.indices.tolist() == list(range(200)) and (upper - lower).max() < 1e-8
+    assert (lower <= losses.mean(axis=0)).all() and (losses.mean(axis=0) <= upper).all()
 
 
 def test_the_seed_decides_the_result(table):
     first, again, other = (hcnb.tiny_test_set(table, 20, seed=seed) for seed in (1, 1, 2))
-    assert first.indices.equals(again.indices) and first.half_width == again.half_width
-    assert not first.indices.equals(other.indices)
+    assert first.indices.equals(again.indices) and not first.indices.equals(other.indices)
 
 
 # The interval
 
 
-def test_the_half_width_is_the_conformal_error_of_models_that_the_fit_never_saw(fits):
-    losses = np.random.default_rng(0).random((200, 60))
-    tiny = hcnb.tiny_test_set(losses, 20)
-    held_out = fits[0][0]
-    errors = abs(tiny.estimate(losses[tiny.indices]) - losses.mean(axis=0))[held_out]
-    assert len(set(held_out)) == 19
-    assert 0 < tiny.half_width - sorted(errors)[17] < 1e-8
+def worst_chance_above(lower_ends):
+    """Of the lower end being above the mean, over Hoeffding's extreme cases.
 
-    losses[:, held_out] **= 4
-    assert np.array_equal(hcnb.tiny_test_set(losses, 20).weights, tiny.weights)
-
-
-@given(st.integers(1, 5000), st.integers(1, 999))
-def test_the_rank_is_the_conformal_one(models, thousandths):
-    delta = Fraction(thousandths, 1000)
-    if models < 1 / delta:
-        with pytest.raises(ValueError, match=f"at least {math.ceil(1 / delta):,} models"):
-            module._held_out_and_rank(models, float(delta))
-        return
-    count, rank = module._held_out_and_rank(models, float(delta))
-    assert 1 <= rank == math.ceil((count + 1) * (1 - delta)) <= count < models
+    In those, each draw's chance of a loss is 0, 1, or one other value. The chance of a miss is
+    largest where the mean is just below one of the ends.
+    """
+    n = len(lower_ends) - 1
+    worst = 0
+    for mean, ones, varying in product(lower_ends[1:] - 1e-12, range(n), range(1, n + 1)):
+        chance = (n * mean - ones) / varying
+        if ones + varying <= n and 0 <= chance <= 1:
+            fewest = np.argmax(lower_ends > mean)
+            worst = max(worst, special.bdtrc(min(varying, fewest - ones - 1), varying, chance))
+    return worst
 
 
-def test_it_covers_new_models_in_repeated_trials_and_two_controls_do_not(fits):
+@pytest.mark.parametrize("delta", [0.01, 0.1, 0.5])
+@pytest.mark.parametrize("n", [1, 2, 3, 5, 10, 30])
+def test_each_end_misses_at_most_half_of_delta_by_enumeration(n, delta):
+    tiny = hcnb.tiny_test_set(family(10 * n, 3), n, delta)
+    lower, upper = tiny.interval(np.tri(n + 1, n, -1).T)  # column k has k losses
+    assert upper == pytest.approx(1 - lower[::-1])
+    assert 0.9 * delta / 2 < worst_chance_above(lower) <= delta / 2
+    if n > 1:
+        lower[1] = special.betaincinv(1, n, delta / 2)  # Clopper and Pearson's, with no exception
+        assert worst_chance_above(lower) > delta / 2
+
+
+@pytest.mark.parametrize("power", [0, 1])
+def test_it_covers_models_unlike_the_known_ones_in_repeated_trials(power):
+    rng = np.random.default_rng(0)
+    scale = rng.random((300, 1)) ** power  # all 1, or fractions
+    known = scale * family(300, 5)
+    new = scale * np.column_stack([~family(300, 1), rng.random((300, 3)) < [0.01, 0.1, 0.5]])
     covered = []
-    by_fitted_models = []
-    of_unlike_models = []
-    for seed in range(300):
-        known, new = np.hsplit(family(80, 70, seed), [20])
-        tiny = hcnb.tiny_test_set(known, 12, seed=seed)
-        errors = abs(tiny.estimate(new[tiny.indices]) - new.mean(axis=0))
-        covered.append(errors <= tiny.half_width)
-
-        fitted = np.delete(known, fits[-1][0], axis=1)
-        fitted_errors = abs(tiny.estimate(fitted[tiny.indices]) - fitted.mean(axis=0))
-        by_fitted_models.append(errors <= fitted_errors.max())
-
-        new[tiny.indices] = False  # as if each had been trained on the tiny set
-        of_unlike_models.append(new.mean(axis=0) <= tiny.half_width)
-    assert 0.88 < np.mean(covered) < 0.92
-    assert np.mean(by_fitted_models) < 0.8
-    assert np.mean(of_unlike_models) < 0.5
+    for seed in range(200):
+        tiny = hcnb.tiny_test_set(known, 30, seed=seed)
+        lower, upper = tiny.interval(new[tiny.indices])
+        covered.append((lower <= new.mean(axis=0)) & (new.mean(axis=0) <= upper))
+    assert np.mean(covered, axis=0).min() >= 0.88 and (upper - lower).max() < 0.5
 
 
-def test_the_sentence_rounds_up_and_names_its_assumption():
-    for seed in range(10):
-        tiny = hcnb.tiny_test_set(family(), 20, delta=0.05, seed=seed)
-        printed = float(repr(tiny).split("within ")[1].split()[0])
-        assert tiny.half_width <= printed < tiny.half_width + 1e-4
-    for words in "at least 95%", "all 200 items", "these 20.", "a model like the 40 given":
+def test_the_half_width_has_its_reference_value_and_the_sentence_rounds_it_up():
+    tiny = hcnb.tiny_test_set(family(1000), 100)
+    assert tiny.half_width == pytest.approx(0.0872, abs=5e-5)
+    printed = float(repr(tiny).split("within ")[1].split()[0])
+    assert tiny.half_width <= printed < tiny.half_width + 1e-4
+    for words in "at least 90%", "all 1,000", "these 100 items", "not tuned":
         assert words in repr(tiny) and words in tiny._repr_html_()
-
-
-def test_it_warns_at_the_callers_line_of_an_estimate_outside_the_scores():
-    losses = np.tile(np.linspace(0.2, 0.6, 10), (50, 1))
-    tiny = hcnb.tiny_test_set(losses, 7)
-    with warnings.catch_warnings(action="error"):
-        tiny.estimate(losses[tiny.indices])
-    for loss in 0.19, 0.61:
-        with pytest.warns(UserWarning, match=rf"{loss}00 is outside .* 0.2000 to 0.6000") as caught:
-            tiny.estimate(np.full(7, loss))
-        assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match=r"0.1000 \(like 1 more\)"):
-        tiny.estimate(np.tile([0.3, 0.1, 0.9], (7, 1)))
 
 
 @given(
     arrays(
         float,
-        st.tuples(st.integers(1, 12), st.integers(2, 8)),
+        st.tuples(st.integers(1, 12), st.integers(1, 8)),
         elements=st.sampled_from([0, 1]) | st.floats(0, 1),
     ),
     st.integers(1, 14),
 )
-def test_any_table_gives_weights_on_the_simplex_and_a_mirror_image(losses, size):
-    tiny = hcnb.tiny_test_set(losses, size, delta=0.5)
+def test_any_table_gives_weights_on_the_simplex_and_an_interval_within_the_half_width(losses, size):
+    tiny = hcnb.tiny_test_set(losses, size, items="rows")
     assert 1 <= len(tiny.indices) <= size and (np.diff(tiny.indices) > 0).all()
     assert tiny.weights.min() > 0 and tiny.weights.sum() == pytest.approx(1)
-    rows = losses[tiny.indices]
-    assert tiny.estimate(1 - rows) == pytest.approx(1 - tiny.estimate(rows))
-    assert abs(tiny.estimate(rows) - losses.mean(axis=0)).min() <= tiny.half_width
+    estimates = tiny.estimate(losses[tiny.indices])
+    lower, upper = tiny.interval(losses[tiny.indices])
+    gaps = np.append(estimates - lower, upper - estimates)
+    assert gaps.min() >= -1e-12 and gaps.max() <= tiny.half_width + 1e-12
+
+
+def test_fractional_losses_are_refused_where_the_known_ones_are_0_or_1(tiny):
+    with pytest.raises(ValueError, match="all 0 or 1"):
+        tiny.interval(np.full(20, 0.5))
 
 
 # Types and ids
@@ -229,7 +178,7 @@ def test_it_makes_no_float64_copy_and_leaves_the_input_alone(kind, wrap):
     hcnb.tiny_test_set(losses, 5)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 5 * original.size
+    assert peak < 7 * original.size
     assert np.array_equal(losses, original)
 
 
@@ -238,10 +187,10 @@ def test_it_does_not_load_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_result_offers_four_names_and_cannot_be_edited():
+def test_the_result_offers_five_names_and_cannot_be_edited():
     tiny = hcnb.tiny_test_set(family().tolist(), 20)
     offered = [name for name in dir(tiny) if not name.startswith("_")]
-    assert offered == ["estimate", "half_width", "indices", "weights"]
+    assert offered == ["estimate", "half_width", "indices", "interval", "weights"]
     for array in tiny.indices, tiny.weights:
         with pytest.raises(ValueError, match="read-only"):
             array[0] = 0
@@ -300,7 +249,7 @@ def test_row_numbers_are_never_taken_for_ids(table):
     table.index = np.random.default_rng(0).permutation(200)
     tiny = hcnb.tiny_test_set(table, 20)
     column = table["model 0"]
-    with pytest.raises(ValueError, match="default index"):
+    with pytest.raises(ValueError, match="may only number its rows"):
         tiny.estimate(column.reset_index(drop=True))
     with pytest.raises(ValueError, match=r"lacks .* pass losses.to_numpy\(\)"):
         tiny.estimate(column.loc[tiny.indices].reset_index(drop=True))
@@ -329,8 +278,8 @@ def spoiled(value):
         ({"losses": family().astype(str)}, "booleans or numbers"),
         ({"losses": np.zeros(50)}, r"shape \(50,\)"),
         ({"losses": np.zeros((0, 50))}, r"shape \(0, 50\)"),
-        ({"losses": family(models=9)}, "delta=0.1 needs at least 10 models, and losses has 9"),
-        ({"delta": 0.01}, "at least 100 models"),
+        ({"delta": 0.6}, "at most 0.5"),
+        ({"items": "row"}, "one of 'rows', 'columns'"),
         ({"delta": 1}, "delta=1 is not allowed"),
         ({"size": 0}, "size=0 is not allowed"),
         ({"size": 2.5}, "size=2.5 is not allowed"),
@@ -361,8 +310,11 @@ def test_bad_losses_get_no_estimate(losses, message, tiny):
         tiny.estimate(losses)
 
 
-def test_a_table_that_may_be_the_wrong_way_round_gets_a_warning(table):
-    with pytest.warns(UserWarning, match=r"40 items \(rows\) and 200 models .* pass losses.T"):
+def test_a_wide_table_must_say_which_way_its_items_run(table, tiny):
+    with pytest.raises(ValueError, match=r'40 rows and 200 columns.* items="columns"'):
         hcnb.tiny_test_set(table.T, 20)
-    with warnings.catch_warnings(action="error"):
-        hcnb.tiny_test_set(table, 20)
+    turned = hcnb.tiny_test_set(table.T, 20, items="columns")
+    assert turned.indices.equals(tiny.indices)
+    assert all(map(pd.Series.equals, turned.interval(table.T), tiny.interval(table)))
+    assert turned.interval(table["model 0"]) == tiny.interval(table["model 0"])
+    assert set(hcnb.tiny_test_set(table.T, 20, items="rows").indices) <= set(table.columns)

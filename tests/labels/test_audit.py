@@ -119,23 +119,21 @@ ROW_NUMBERS = {
         lambda series: hcnb.Pool(None, 2000, 100).add(series),
     ],
 )
-def test_every_series_that_may_only_number_its_rows_gets_a_warning(take, kind, recwarn):
+def test_every_series_that_may_only_number_its_rows_is_refused(take, kind):
     take(ROW_NUMBERS[kind].rename_axis("id"))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="may only number the rows") as caught:
+    with pytest.raises(ValueError, match="may only number the rows"):
         take(ROW_NUMBERS[kind])
-    assert caught[0].filename == __file__
 
 
-def test_a_series_of_what_was_asked_or_of_the_whole_pool_gets_no_warning(recwarn):
+def test_a_series_of_what_was_asked_or_of_the_whole_pool_is_taken():
     audit = hcnb.Audit(CONFIDENCE, seed=0)
     audit.record(pd.Series(WRONG)[sorted(audit.next(50))])
     audit.record(pd.Series(WRONG))
-    assert audit.upper == WRONG.mean() and not recwarn
+    assert audit.upper == WRONG.mean()
 
 
-def test_confidences_with_an_index_that_is_not_used_get_a_warning():
-    with pytest.warns(UserWarning, match="ids=confidence.index"):
+def test_confidences_with_an_index_that_is_not_used_are_refused():
+    with pytest.raises(ValueError, match="ids=confidence"):
         hcnb.Audit(pd.Series(CONFIDENCE)[CONFIDENCE > 0.5])
 
 
@@ -199,7 +197,7 @@ def test_given_the_true_error_the_forecast_is_about_the_labels_that_it_takes():
         ({5: 0, 6: "yes"}, "one boolean or number"),
         ({5: 0, 0: 0}, "id 0 already has the loss 1"),
         (pd.Series([0, 1], pd.Index([5, 5], name="id")), "repeats the id 5"),
-        (pd.Series([0, 1, 0]), "default index"),
+        (pd.Series([0, 1, 0]), "may only number the rows"),
         ([0, 1], "must map ids to losses"),
     ],
 )
@@ -221,7 +219,10 @@ def test_saving_never_loses_a_label(tmp_path):
     audit = hcnb.Audit(CONFIDENCE, seed=2**70)
     audit.to_json(file := tmp_path / "audit.json")
     stale, saved = hcnb.load(file), label(audit, 10).to_json(file)
-    for other, cause in (stale, "has labels that"), (hcnb.Audit(CONFIDENCE), "something else"):
+    for other, cause in (
+        (stale, "has labels that"),
+        (hcnb.Audit(CONFIDENCE), "something other than"),
+    ):
         with pytest.raises(ValueError, match=cause):
             other.to_json(file)
     assert file.read_text() == saved and hcnb.load(file).seed == 2**70

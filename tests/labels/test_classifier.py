@@ -45,13 +45,12 @@ def test_a_misspelt_positive_class_certifies_no_false_positive_rate():
 
 
 @pytest.mark.parametrize("name", ["predictions", "groups"])
-def test_a_series_that_has_the_ids_in_another_order_is_refused(name):
+def test_a_series_that_has_the_ids_in_another_order_is_matched_by_id(name):
     table = pd.DataFrame({"id": ["a", "b", "c"], "predictions": [0, 1, 1], "groups": [1, 1, 2]})
     given = {"predictions": table.predictions, "confidence": [1, 2, 3], "ids": table.id}
     by_id = table.set_index("id")[name]
-    with pytest.raises(ValueError, match=f"{name} is indexed by the ids, but in another order"):
-        hcnb.ClassifierAudit(**given | {name: by_id[::-1]})
-    assert len(hcnb.ClassifierAudit(**given | {name: by_id}).next(9)) == 3
+    audits = [hcnb.ClassifierAudit(**given | {name: each}, seed=0) for each in (by_id, by_id[::-1])]
+    assert audits[0].to_json() == audits[1].to_json()
 
 
 @pytest.mark.parametrize(

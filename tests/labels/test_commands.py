@@ -148,8 +148,8 @@ def test_bad_predictions_are_named_by_their_row(row, message, audit):
 def test_no_file_with_labels_is_overwritten(audit):
     assert "already exists" in audit("start IN state", POOL, fails=True)
     for content in LABELS, POOL:
-        assert "labels that were not added" in audit("next state 3 IN", content, fails=True)
-    assert "something else" in audit("next state 3 state", fails=True)
+        assert "labels were all added" in audit("next state 3 IN", content, fails=True)
+    assert "something other than" in audit("next state 3 state", fails=True)
     audit("add state IN", "id,label\n7,dog\n")
     assert "Wrote 3 ids" in audit("next state 3 IN", "id,label\n7,dog\n")
 
@@ -273,13 +273,13 @@ def test_a_workbook_keeps_every_id_as_text_both_ways(audit):
     assert {(name.value, name.data_type) for name, _ in rows} == {(id_, "s") for id_ in AWKWARD}
     batch.active["C2"] = 3  # beside the column of labels
     batch.save("batch.xlsx")
-    assert "not added" in audit("next other 99 batch.xlsx", fails=True)
+    assert "all added" in audit("next other 99 batch.xlsx", fails=True)
     batch.active["C2"] = None
     for _, label in rows:
         assert label.number_format == "@"
         label.value = 3.0
     batch.save("batch.xlsx")
-    assert "not added" in audit("next other 99 batch.xlsx", fails=True)
+    assert "all added" in audit("next other 99 batch.xlsx", fails=True)
     audit("add other batch.xlsx")
     assert hcnb.load("other").answers == dict.fromkeys(AWKWARD, "3")
     assert "Wrote 0 ids" in audit("next other 99 batch.xlsx")

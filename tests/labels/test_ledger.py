@@ -34,7 +34,16 @@ def opened_pool(path):
     def fit(indices, labels):
         return np.eye(2)[np.arange(SIZE) % 2]
 
-    return hcnb.Pool(fit, SIZE, SIZE, seed=0, batch=4, path=path, classes=CLASSES)
+    return hcnb.Pool(
+        fit,
+        SIZE,
+        SIZE,
+        seed=0,
+        batch=4,
+        path=path,
+        classes=CLASSES,
+        ids=[f"item {n}" for n in range(SIZE)],
+    )
 
 
 class Labelling(RuleBasedStateMachine):
@@ -121,7 +130,7 @@ class Labelling(RuleBasedStateMachine):
         assert [person.answers for person in self.people] == [self.expected] * 2
         saved = json.loads(self.path.read_text())
         assert dict(saved["answers"]) == self.expected
-        assert [change["id"] for change in saved["corrections"]] == self.corrected
+        assert [change["position"] for change in saved["corrections"]] == self.corrected
         assert dict(saved["asked"]).keys() >= self.handed_out
 
 

@@ -56,10 +56,9 @@ def test_the_commands_go_on_with_their_old_file(copy_of, tmp_path):
     batch.write_text("id,label\n" + "".join(f"{item},bird\n" for item in expected["next"]))
     assert cli.main(["audit", "next", str(file), "1", str(tmp_path / "newer.csv")]) == 0
     assert cli.main(["audit", "add", str(file), str(batch)]) == 0
-    audit = hcnb.load(file)
+    audit = hcnb.ClassifierAudit.open(file)
     assert audit.labels == expected["labels"] + 12
-    audit.record({audit.next(1)[0]: 0.5})  # as a program could do with what hcnb.load gave
-    audit.to_json(file)
+    audit.record({audit.next(1)[0]: 0.5})
     assert "mean loss" in str(hcnb.load(file))
 
 
@@ -81,7 +80,9 @@ def test_a_pool_buys_what_it_would_have_bought_and_nothing_twice(name, copy_of):
         return TRUTH[indices]
 
     for _ in "going on", "finished":
-        result = hcnb.label_pool(fit, oracle, 600, path=file, **expected["limits"])
+        result = hcnb.label_pool(
+            fit, oracle, 600, path=file, ids=range(1000, 1600), **expected["limits"]
+        )
         assert sorted(asked) == sorted(expected["bought"][expected["held"] :])
         assert sorted(result.bought) == sorted(expected["bought"])
         assert result.bound == pytest.approx(expected["bound"], abs=1e-12)
@@ -90,13 +91,20 @@ def test_a_pool_buys_what_it_would_have_bought_and_nothing_twice(name, copy_of):
 @pytest.mark.parametrize("name", ["pool-budget-finished.json", "pool-target-finished.json"])
 def test_a_finished_pool_does_not_pass_for_a_new_result(name, copy_of):
     file = copy_of(f"version-1/{name}")
-    result = hcnb.label_pool(fit, None, 600, path=file, **EXPECTED[name]["limits"])
+    result = hcnb.label_pool(
+        fit, None, 600, path=file, ids=range(1000, 1600), **EXPECTED[name]["limits"]
+    )
     assert "stored result" in str(result)
 
 
 def test_a_pool_keeps_its_labels_under_other_settings(copy_of):
     pool = hcnb.Pool(None, 3000, 20, path=copy_of("labels-v1.json"), known={9: 1})
     assert list(pool.answers.items()) == [(5, 1), (2, 0), (9, 1)]
+
+
+def test_a_rescued_pool_of_version_3_opens_without_ids(copy_of):
+    pool = hcnb.Pool(fit, 600, 200, path=copy_of("labels-v3.json"))
+    assert len(pool.answers) == 44 and all(TRUTH[at] == pool.answers[at] for at in pool.answers)
 
 
 def test_version_2_files_open_whole(copy_of):

@@ -87,10 +87,11 @@ def test_the_doubtful_stratum_widens_with_the_expected_error():
     assert sizes(np.linspace(0, 1, 1000)) == sizes(range(1000), design=(0.7, 0.75)) == (700, 300)
 
 
-def test_leaving_out_the_known_errors_gets_a_warning():
+def test_leaving_out_the_known_errors_is_refused():
     plan = hcnb.plan_audit(np.arange(100), 10, labelled=torch.arange(50))
-    with pytest.warns(UserWarning, match="only if all 50 labelled points"):
-        assert plan.bound(torch.zeros(10)) == plan.bound(np.zeros(10), known_errors=0)
+    with pytest.raises(ValueError, match=r"50 labelled points.* pass known_errors"):
+        plan.bound(torch.zeros(10))
+    assert plan.bound(torch.zeros(10), 0) < plan.bound(np.zeros(10), known_errors=5)
 
 
 def test_the_seed_is_fresh_unless_given():
@@ -122,7 +123,7 @@ def test_a_plan_saves_and_loads_and_is_never_overwritten(tmp_path):
     plan, file = hcnb.plan_audit(confidence, 80, range(9)), tmp_path / "plan.json"
     text, errors = plan.to_json(file), wrong[plan.indices]
     plan.to_json(file)
-    with pytest.raises(ValueError, match=r"plan\.json already holds something else"):
+    with pytest.raises(ValueError, match=r"plan\.json already holds something other"):
         hcnb.plan_audit(confidence, 80).to_json(file)
     reformatted = json.dumps(json.loads(text), indent=4, sort_keys=True).replace("\n", "\r\n")
     (tmp_path / "edited.json").write_bytes(reformatted.encode("utf-8-sig"))

@@ -165,7 +165,7 @@ def test_labels_may_come_tomorrow_with_a_random_fit(tmp_path):
         return least_squares(indices, labels) + np.random.default_rng().normal(0, 0.2, (SIZE, 2))
 
     def today():
-        return hcnb.Pool(random_fit, SIZE, 400, batch=80, path=tmp_path / "labels.json")
+        return hcnb.Pool(random_fit, SIZE, 400, batch=80, path=tmp_path / "labels.json", ids=FILES)
 
     paid = []
     while indices := today().next():
@@ -176,8 +176,7 @@ def test_labels_may_come_tomorrow_with_a_random_fit(tmp_path):
         paid += indices
         if len(paid) == 400:
             break
-    with pytest.warns(UserWarning, match="another fit"):
-        assert today().result.bought.tolist() == paid and len(set(paid)) == 400
+    assert today().result.bought.tolist() == paid and len(set(paid)) == 400
 
 
 def test_class_names_give_the_same_result_as_numbers():
@@ -223,12 +222,11 @@ def test_an_oracle_is_read_by_whatever_ids_it_carries(oracle, recwarn):
     assert np.array_equal(result.labels[result.bought], TRUTH[result.bought]) and not recwarn
 
 
-def test_an_oracle_that_answers_in_its_tables_order_is_right():
-    with pytest.warns(UserWarning, match="read in the order of the indices"):
-        result = hcnb.label_pool(
-            least_squares, lambda i: TABLE[TABLE.item.isin(i)].label, SIZE, 200
-        )
-    assert np.array_equal(result.labels[result.bought], TRUTH[result.bought])
+def test_an_oracles_answer_with_an_unknown_index_is_refused_and_kept():
+    with pytest.raises(ValueError, match="does not name the items") as caught:
+        hcnb.label_pool(least_squares, lambda i: TABLE[TABLE.item.isin(i)].label, SIZE, 200)
+    indices, answer = caught.value.refused
+    assert answer.tolist() == TRUTH[indices].tolist()
 
 
 def test_labels_that_nobody_asked_for_are_refused_unless_insisted_on():
@@ -257,7 +255,7 @@ def test_the_good_part_of_a_bad_answer_is_kept():
 @pytest.mark.parametrize("fit", [least_squares, lambda i, y: least_squares(i, y % 2)])
 def test_a_slip_is_named_and_can_be_corrected(fit, tmp_path):
     def pool():
-        return hcnb.Pool(fit, SIZE, 300, seed=0, path=tmp_path / "labels.json")
+        return hcnb.Pool(fit, SIZE, 300, seed=0, path=tmp_path / "labels.json", ids=FILES)
 
     item, *others = pool().next()
     pool().add({item: 11} | {index: TRUTH[index] for index in others})
@@ -276,12 +274,15 @@ def test_classes_from_1_and_a_slip_in_an_audit_are_named():
     pool = hcnb.Pool(least_squares, SIZE, 300, rule="random")
     pool.add({index: TRUTH[index] for index in pool.next()})
     item = pool.next()[0]
-    with pytest.warns(UserWarning, match=f"Item {item} has the label 11"):
+    with pytest.raises(ValueError, match=f"item {item} has the label 11"):
         pool.add({item: 11})
+    with pytest.raises(ValueError, match="has the label 2"):  # numbered from 1 this time
+        pool.add({index: TRUTH[index] + 1 for index in pool.next()})
+    assert len(pool.next()) == 105, "some of that batch was taken"
 
 
 def test_a_correction_moves_the_bound_and_never_the_audited_predictions(tmp_path):
-    pool = hcnb.Pool(least_squares, SIZE, 400, seed=0, path=tmp_path / "labels.json")
+    pool = hcnb.Pool(least_squares, SIZE, 400, seed=0, path=tmp_path / "labels.json", ids=FILES)
     finish(pool)
     before = pool.result
     item = next(at for at in before.bought if before.predictions[at] == TRUTH[at])
@@ -305,7 +306,7 @@ def finished(tmp_path):
     """Calls `label_pool` on a file that already holds a finished run with a budget of 400."""
 
     def call(fit=least_squares, oracle=TRUTH.take, **options):
-        usual = {"budget": 400, "seed": 0, "path": call.path}
+        usual = {"budget": 400, "seed": 0, "path": call.path, "ids": FILES}
         return hcnb.label_pool(fit, oracle, SIZE, **usual | options)
 
     call.path = tmp_path / "labels.json"
@@ -314,18 +315,14 @@ def finished(tmp_path):
 
 
 def test_another_pool_is_refused(finished):
-    shuffled = X[np.random.default_rng(0).permutation(SIZE)]
-
-    def other_fit(indices, labels):
-        return shuffled @ np.linalg.lstsq(shuffled[indices], np.eye(2)[labels] - 0.5)[0]
-
     before = finished.path.read_bytes()
-    with pytest.raises(ValueError, match="seems to be about another pool"):
-        finished(other_fit)
-    assert finished.path.read_bytes() == before
-    assert finished(ids=FILES).bound == finished.first.bound
+    for ids in None, range(SIZE):
+        with pytest.raises(ValueError, match="needs ids="):
+            finished(ids=ids)
     with pytest.raises(ValueError, match="other ids, or the same in another order"):
         finished(ids=FILES[::-1])
+    assert finished.path.read_bytes() == before
+    assert finished(fit=None, ids=None).bound == finished.first.bound
 
 
 @pytest.mark.parametrize("change", [{"fit": memoriser}, {"rule": "random"}, {"seed": 1}])
@@ -354,7 +351,9 @@ def test_topping_up_says_how_much_delta_was_spent(finished):
 
 def test_two_calls_on_one_file_lose_no_label(tmp_path):
     def call(oracle):
-        return hcnb.label_pool(least_squares, oracle, SIZE, 600, seed=0, path=tmp_path / "labels")
+        return hcnb.label_pool(
+            least_squares, oracle, SIZE, 600, seed=0, path=tmp_path / "labels", ids=FILES
+        )
 
     def overtaken(indices):
         call(TRUTH.take)
@@ -367,7 +366,7 @@ def test_two_calls_on_one_file_lose_no_label(tmp_path):
 
 def test_a_step_that_someone_else_took_first_is_dropped(tmp_path):
     def pool(fit):
-        return hcnb.Pool(fit, SIZE, 600, seed=0, path=tmp_path / "labels")
+        return hcnb.Pool(fit, SIZE, 600, seed=0, path=tmp_path / "labels", ids=FILES)
 
     theirs = []
     other = pool(lambda *given: -(least_squares(*given) ** 2))
@@ -379,14 +378,14 @@ def test_a_step_that_someone_else_took_first_is_dropped(tmp_path):
 @pytest.mark.parametrize("limits", [{"budget": 400}, {"target": 0.1}])
 def test_the_file_holds_the_plan_and_not_only_its_seed(limits, tmp_path, monkeypatch):
     path = tmp_path / "labels.json"
-    pool = hcnb.Pool(least_squares, SIZE, seed=0, path=path, **limits)
+    pool = hcnb.Pool(least_squares, SIZE, seed=0, path=path, ids=FILES, **limits)
     while not json.loads(path.read_text())["runs"][0]["audit"]:
         pool.add({index: TRUTH[index] for index in pool.next()})
     whole = hcnb.label_pool(least_squares, TRUTH.take, SIZE, seed=0, **limits)
     monkeypatch.setattr(
         np.random, "default_rng", lambda _: np.random.Generator(np.random.MT19937())
     )
-    resumed = hcnb.label_pool(least_squares, TRUTH.take, SIZE, path=path, **limits)
+    resumed = hcnb.label_pool(least_squares, TRUTH.take, SIZE, path=path, ids=FILES, **limits)
     assert resumed.bought.tolist() == whole.bought.tolist()
 
 
@@ -432,7 +431,7 @@ def test_no_label_is_lost_to_an_exception(failure, failing, tmp_path, monkeypatc
 def test_bad_input_is_named(change, message, tmp_path):
     usual = {"fit": least_squares, "oracle": TRUTH.take, "size": SIZE, "budget": 200}
     with pytest.raises(ValueError, match=message):
-        hcnb.label_pool(**usual | change, path=tmp_path / "labels.json")
+        hcnb.label_pool(**usual | change, path=tmp_path / "labels.json", ids=FILES)
 
 
 @pytest.mark.parametrize("limits", [{"budget": 1600}, {"target": 0.05}])
@@ -451,8 +450,8 @@ def test_interrupted_audits_go_on_and_a_finished_run_repeats_itself(limits, tmp_
     resumed, whole = None, run(TRUTH.take)
     while not resumed:
         with suppress(KeyboardInterrupt):
-            resumed = run(flaky, path=tmp_path / "labels.json")
-    for result in resumed, run(None, path=tmp_path / "labels.json"):
+            resumed = run(flaky, path=tmp_path / "labels.json", ids=FILES)
+    for result in resumed, run(None, path=tmp_path / "labels.json", ids=FILES):
         assert (result.bound, result.bought.tolist()) == (whole.bound, whole.bought.tolist())
     assert oracle == whole.bought.tolist()
 
@@ -471,14 +470,19 @@ def test_integer_ids_are_never_guessed_to_be_indices_or_the_reverse(recwarn):
     by_id = pd.Series(TRUTH, ids)
     result = hcnb.label_pool(least_squares, lambda i: by_id[i[::-1] + 1], SIZE, 200, ids=ids)
     assert np.array_equal(result.labels[result.bought], TRUTH[result.bought]) and not recwarn
-    with pytest.warns(UserWarning, match="read as indices from 0"):
+    with pytest.raises(ValueError, match="may be indices from 0, or may be the pool's ids"):
         hcnb.Pool(least_squares, SIZE, 200, ids=ids, known=by_id[:50].to_dict())
 
 
-def test_ids_that_count_from_0_are_kept_too(tmp_path):
-    hcnb.Pool(least_squares, SIZE, 200, ids=range(SIZE), path=tmp_path / "labels")
+def test_a_file_with_no_ids_takes_the_first_that_it_is_given(tmp_path):
+    file = tmp_path / "labels"
+    with pytest.raises(ValueError, match="needs ids="):
+        hcnb.Pool(least_squares, SIZE, 200, path=file)
+    assert not file.exists()
+    first = hcnb.Pool(None, SIZE, 200, ids=range(SIZE), path=file).next()
+    assert hcnb.Pool(least_squares, SIZE, 200, ids=FILES, path=file).next() == first
     with pytest.raises(ValueError, match="the same in another order"):
-        hcnb.Pool(least_squares, SIZE, 200, ids=np.arange(SIZE)[::-1], path=tmp_path / "labels")
+        hcnb.Pool(least_squares, SIZE, 200, ids=FILES[::-1], path=file)
 
 
 def test_texts_that_were_taken_for_class_names_can_be_corrected():
@@ -496,10 +500,10 @@ def test_texts_that_were_taken_for_class_names_can_be_corrected():
     assert pool.answers == truth
 
 
-def test_a_misspelt_name_in_an_audit_gets_a_warning():
+def test_a_misspelt_name_in_an_audit_is_refused():
     pool = hcnb.Pool(least_squares, SIZE, 300, rule="random")
     pool.add({index: ["cold", "warm"][TRUTH[index]] for index in pool.next()})
-    with pytest.warns(UserWarning, match="has the label 'Warm'"):
+    with pytest.raises(ValueError, match="has the label 'Warm'"):
         pool.add({pool.next()[0]: "Warm"})
 
 

@@ -353,7 +353,7 @@ def test_an_extra_column_is_not_taken_for_the_labels():
 
 def test_two_input_frames_must_share_their_order():
     frame = pd.DataFrame(torch.randint(9, (9, 4)).numpy())
-    with pytest.raises(ValueError, match="same index in different orders"):
+    with pytest.raises(ValueError, match="the same in different orders"):
         matrix(Text(), ((frame, frame[::-1]), np.zeros(9)))
 
 

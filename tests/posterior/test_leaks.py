@@ -109,7 +109,7 @@ def test_other_targets_are_refused_where_the_model_can_do_without_them(targets):
     y = targets()
     data = {"x": points(60)[0], "gold": y.float()}, y.double()
     with pytest.raises(ValueError, match=REFUSAL):
-        exact_error(Hinted(4, y.shape[1]), data, loss=distance)
+        exact_error(Hinted(4, y.shape[1]), data, loss=distance, loss_range=(0, 1))
 
 
 def test_a_label_for_each_token_is_refused_when_it_is_one_hot():
@@ -153,7 +153,9 @@ def test_distinct_targets_are_not_a_code_for_any_distinct_input():
     x = points(60)[0]
     hint, y = torch.randn(2, 60, 1)
     expected = distance(model(x, hint), y).mean().item()
-    assert exact_error(model, ((x, hint), y), loss=distance) == pytest.approx(expected)
+    assert exact_error(model, ((x, hint), y), loss=distance, loss_range=(0, 1)) == pytest.approx(
+        expected
+    )
 
 
 def test_a_model_may_take_the_labels_for_its_training_loss():
@@ -172,12 +174,14 @@ def test_an_autoencoder_reads_its_targets():
     model = Hinted(4, 4)
     x = points(60)[0] / 9
     noise = torch.randn(60, 4) / 90
-    assert exact_error(model, (x, x), loss=distance) == pytest.approx(
+    assert exact_error(model, (x, x), loss=distance, loss_range=(0, 1)) == pytest.approx(
         distance(model(x), x).mean().item()
     )
     expected = distance(model(x, noise), x).mean().item()
     for inputs in (x, noise), {"noise": noise, "x": x}:
-        assert exact_error(model, (inputs, x), loss=distance) == pytest.approx(expected)
+        assert exact_error(model, (inputs, x), loss=distance, loss_range=(0, 1)) == pytest.approx(
+            expected
+        )
 
 
 class LanguageModel(nn.Embedding):
@@ -195,10 +199,12 @@ def test_a_language_model_reads_its_targets():
     inputs = {"attention_mask": torch.ones(60, 5), "input_ids": ids}
     expected = next_token_error(model(**inputs), ids).mean().item()
     for data in (inputs, ids), inputs | {"labels": ids}:
-        assert exact_error(model, data, loss=next_token_error) == pytest.approx(expected)
+        assert exact_error(model, data, loss=next_token_error, loss_range=(0, 1)) == pytest.approx(
+            expected
+        )
 
 
-def test_a_decoder_that_needs_its_targets_runs_and_its_certificate_says_so():
+def test_a_decoder_that_needs_its_targets_must_say_so_and_its_certificate_says_so():
     class Translator(nn.Embedding):
         def forward(self, source, target):
             return super().forward(source) + super().forward(target)
@@ -206,8 +212,20 @@ def test_a_decoder_that_needs_its_targets_runs_and_its_certificate_says_so():
     model = Translator(7, 7)
     source, target = torch.randint(7, (2, 60, 5))
     data = (source, target), target
-    with pytest.warns(UserWarning, match="the model reads the labels, in its input 'target'"):
-        certificate = hcnb.certify(model, data, data, 0, loss=next_token_error)
+    options = {"loss": next_token_error, "loss_range": (0, 1)}
+    with pytest.raises(ValueError, match=r"its input 'target'.* reads_labels=True"):
+        hcnb.certify(model, data, data, 0, **options)
+    certificate = hcnb.certify(model, data, data, 0, reads_labels=True, **options)
     expected = next_token_error(model(source, target), target).mean()
     assert np.isclose(certificate.error, expected)
     assert "WARNING: the model reads the labels" in str(hcnb.load(certificate.to_json()))
+
+
+def test_labels_that_come_first_are_found_by_their_name():
+    class LabelsFirst(nn.Linear):
+        def forward(self, y, x):
+            return super().forward(x) + y
+
+    x, y = points(60)[0], torch.randn(60, 1)
+    with pytest.raises(ValueError, match="its input 'y'"):
+        exact_error(LabelsFirst(4, 1), ((y, x), y), loss=distance, loss_range=(0, 1))

@@ -102,10 +102,15 @@ def test_the_rough_curvature_never_changes_the_posterior(sigma):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"loss": lambda z, y: (z[:, 0] - y).abs()}, r"returns .* outside loss_range=\(0.0, 1.0\)"),
+        ({"loss": lambda z, y: y.abs(), "loss_range": (0, 1)}, "returns .* outside loss_range"),
+        ({"loss": lambda z, y: y.abs() / 99}, "needs loss_range"),
+        ({"reads_labels": True}, "True with a loss of your own"),
         ({"loss": lambda z, y: y * torch.nan}, "loss returns nan"),
         ({"loss": lambda z, y: (z[:, 0] - y).abs().tanh().mean()}, "one number for each point"),
-        ({"loss": lambda z, y: (z - y).abs().tanh().mean(dim=1)}, "mixes the points of a batch"),
+        (
+            {"loss": lambda z, y: (z - y).abs().tanh().mean(dim=1), "loss_range": (0, 1)},
+            "mixes the points of a batch",
+        ),
         ({"loss": "hinge"}, "loss='hinge'"),
         ({"loss": clipped_error, "loss_range": (0, np.inf)}, "two finite numbers"),
         ({"loss_range": (0, 2)}, "pass loss= with it"),
@@ -122,7 +127,14 @@ def test_a_loss_cannot_hide_a_nan_output():
     inputs, labels = torch.randn(200, 4), torch.zeros(200, 5)
     inputs[131] = torch.nan
     with pytest.raises(ValueError, match=r"NaN .* point 131"):
-        hcnb.certify(nn.Linear(4, 5), (inputs[:9], labels[:9]), (inputs, labels), 0, loss=hamming)
+        hcnb.certify(
+            nn.Linear(4, 5),
+            (inputs[:9], labels[:9]),
+            (inputs, labels),
+            0,
+            loss=hamming,
+            loss_range=(0, 1),
+        )
 
 
 def test_a_loss_cannot_hide_a_missing_label():
@@ -149,7 +161,10 @@ def test_the_sampled_bound_is_its_formula():
 @pytest.mark.parametrize("column", [[0.3, 0, 0.9, 0.3], [1.0, 0, 0, 1]])
 def test_a_constant_matrix_has_the_bounds_of_its_array(column):
     matrix = FloatLossMatrix(np.array(column)[:, None], (0.0, 1.0), 0, np.zeros(51))
-    short, long = hcnb.risk_bounds(matrix, 3), hcnb.risk_bounds(np.asarray(matrix), 3)
+    short, long = (
+        hcnb.risk_bounds(matrix, 3),
+        hcnb.risk_bounds(np.asarray(matrix), 3, loss_range=(0, 1)),
+    )
     assert guarantees(short) == pytest.approx(guarantees(long), abs=1e-7)
 
 
@@ -232,7 +247,9 @@ def test_a_loss_may_squeeze_and_insist_on_one_precision():
         )
 
     data = 3 * torch.randn(60, 4), np.arange(60.0) % 2
-    found = hcnb.certify(nn.Linear(4, 1), data, data, 0.01, 50, method="sampled", loss=loss)
+    found = hcnb.certify(
+        nn.Linear(4, 1), data, data, 0.01, 50, method="sampled", loss=loss, loss_range=(0, 1)
+    )
     assert found.error < found.bounds.direct < found.error + 0.1
 
 

@@ -157,10 +157,33 @@ def test_a_tie_is_an_error(classes):
     assert matrix_of(model, (torch.zeros(20, 4), torch.arange(20) % 2), sigma=0.1).all()
 
 
-@pytest.mark.parametrize("classes, last", [(1, nn.Sigmoid()), (3, nn.Softmax(dim=1))])
-def test_probabilities_get_a_warning(classes, last):
-    with pytest.warns(UserWarning, match="look like probabilities"):
-        hcnb.fit_posterior(relu_network(classes).append(last), points(30, classes))
+@pytest.mark.parametrize(
+    "last", [torch.sigmoid, nn.functional.logsigmoid, lambda z: 1 / (1 + (-z).exp())]
+)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_one_output_that_never_changes_sign_is_refused(last, is_frozen):
+    model = Wired(lambda m, x: last(m.net(x)), net=relu_network(1).requires_grad_(not is_frozen))
+    data = points(30)
+    with pytest.raises(ValueError, match="keeps its sign whatever the weights"):
+        hcnb.certify(model, data, data, draws=5)
+
+
+@pytest.mark.parametrize("bias", [-50, -0.5, 0.5])
+def test_a_true_logit_may_have_one_sign_on_every_point(bias):
+    model = nn.Linear(4, 1)
+    model.weight.data.fill_(1e-3)
+    model.bias.data.fill_(bias)
+    x, y = data = points(30)
+    assert hcnb.certify(model, data, data, 0).error == (y != int(bias > 0)).double().mean()
+    assert model(x).mean().item() == pytest.approx(bias, abs=0.01)
+
+
+def test_a_softmax_gives_the_bound_of_its_logits(recwarn):
+    model = relu_network(3)
+    data = points(30, 3)
+    expected = hcnb.certify(model, data, data, draws=20).bounds.direct
+    found = hcnb.certify(model.append(nn.Softmax(dim=1)), data, data, draws=20)
+    assert found.bounds.direct == expected and not recwarn
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,6 @@ def without_a_gradient():
 
 
 MODELS = {
-    "a sigmoid head": lambda: nn.Sequential(relu_network(1), nn.Sigmoid()),
-    "a softmax head": lambda: nn.Sequential(relu_network(2), nn.Softmax(dim=1)),
     "on MPS": on_mps,
     "without a gradient": without_a_gradient,
     "an unused head": lambda: Wired(
@@ -60,9 +58,9 @@ def test_each_warning_is_in_the_saved_certificate_once(kind, method):
 def test_a_warning_is_kept_even_where_the_caller_silences_it(sigma):
     data = points(30)
     with warnings.catch_warnings(action="ignore"):
-        certificate = hcnb.certify(MODELS["a sigmoid head"](), data, data, sigma, 5)
+        certificate = hcnb.certify(on_mps(), data, data, sigma, 5)
     (kept,) = json.loads(certificate.to_json())["warnings"]
-    assert "no final sigmoid" in kept
+    assert "MPS" in kept
 
 
 def test_a_certificate_with_no_warning_shows_none():

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from hcnb._checks import as_array, brief, check_same_order, index_of
+from hcnb._checks import as_array, brief
+from hcnb._matching import match_rows
 
 _ALLOWED = (
     "data must be an (inputs, labels) pair, a dict of inputs with the key 'labels', "
@@ -134,20 +135,18 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
     inputs, given = _inputs_and_labels(batch)
     labels = _tensor("labels", given)
     count = len(labels) if labels.ndim else -1
-    indexed = {"labels": given}  # those with a pandas index must all have it in one order
+    columns = {"labels": given}
 
     def convert(name: str, node: Any) -> Any:
         if isinstance(node, Mapping):
             return {k: convert(brief(str(k)), v) for k, v in node.items() if v is not None}
         if _holds_several_inputs(node, count, max_inputs):
             return tuple(convert(name, part) for part in node)
-        for other, values in indexed.items():
-            check_same_order(**{"inputs": node, other: values})
-        if index_of(node) is not None:
-            indexed["an earlier input"] = node
+        columns[name if name not in columns else f"input {len(columns)}"] = node
         return _tensor(name, node)
 
     found = Batch.of(convert("inputs", inputs))
+    match_rows(columns)
     if {tensor.shape[:1] for tensor in found.tensors} != {(count,)}:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in found.tensors) or "none"
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from hcnb._posterior._models.batch import (
 )
 from hcnb._posterior._models.observers import Tracer, is_compiler_loaded
 from hcnb._posterior._models.replica import (
+    LENGTHS_ON_CPU,
     WIDENED,
+    Conversions,
     Replica,
     cast,
     computed_tensors,
@@ -32,15 +34,19 @@ from hcnb._posterior._models.replica import (
 _WHOLE_NUMBERS = frozenset({torch.bool, torch.int8, torch.int16, torch.int32, torch.int64})
 _FLOATS = WIDENED | {torch.float64}
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+_RANDOM_NETWORKS = 32  # each has about an even chance to show the other sign of a true logit
 _PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
 
 def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}: model must be a torch.nn.Module")
+    devices = sorted({str(weight.device) for weight in model.parameters()})
+    if len(devices) > 1:
+        raise ValueError(f"model has weights on {' and '.join(devices)}: move it to one device")
 
 
-def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
+def accepted_cast(replica: Replica, probe: Batch) -> Conversions:
     """The types of input to convert to the model's own type. This also checks the model's copies.
 
     Inputs are converted only if the model fails without that, since rounding could change its
@@ -49,12 +55,14 @@ def accepted_cast(replica: Replica, probe: Batch) -> frozenset[torch.dtype]:
     _check_labels_stay_out(replica.template, probe)
     # One tracer follows every attempt, because one that fails may already have filled a cache.
     tracer = Tracer()
-    attempts = [WIDENED]
+    attempts: list[Conversions] = [WIDENED]
     if any(tensor.dtype == torch.float64 for tensor in probe.tensors):
         attempts.append(_FLOATS)
     # One of several inputs may be a mask, and attention gives a mask of floats another meaning.
     if len(probe.tensors) == 1 and probe.tensors[0].dtype in _WHOLE_NUMBERS:
         attempts.append(_WHOLE_NUMBERS)
+    if replica.device.type != "cpu":
+        attempts += [types | {LENGTHS_ON_CPU} for types in attempts]
     for types in attempts:
         try:
             _check_copies(replica.template, replica.as_inputs(probe, types), tracer)
@@ -137,6 +145,32 @@ def check_points_are_independent(replica: Replica, probe: Batch) -> Tensor:
             + _PACKED
         )
     return first
+
+
+@torch.no_grad()
+def check_one_output_is_a_logit(replica: Replica, probe: Batch, found: Tensor) -> None:
+    """A logit's sign is its class, and a sigmoid or a log-sigmoid has only one sign.
+
+    A true logit may also have one sign on all these points. But other weights give it the other.
+    """
+    signs = set(found.sign().flatten().tolist()) - {0}
+    if signs not in ({1}, {-1}):
+        return
+    replica.release()
+    twin = train_mode_copy(replica.template, replica.dtype).eval()
+    rng = torch.Generator().manual_seed(0)
+    for trial in range(_RANDOM_NETWORKS):
+        for weight in twin.parameters():
+            noise = torch.randn(weight.shape, generator=rng, device="cpu")
+            weight.copy_(noise * 2.0 ** (trial % 8 - 4))
+        with suppress(Exception):  # a model may refuse such weights in any way
+            if (outputs(twin, probe.clone()).sign() == -min(signs)).any():
+                return
+    raise RefusedModelError(
+        "model has one output, which keeps its sign whatever the weights, as after a sigmoid or a "
+        "log-sigmoid. Its sign is read as the class, so the bound would be wrong: return the raw "
+        "logit, or pass your own loss="
+    )
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:

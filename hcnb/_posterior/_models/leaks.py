@@ -6,6 +6,7 @@ An autoencoder and a language model read their own targets too, so a match alone
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
 from hcnb._checks import as_array, brief
-from hcnb._posterior._models.batch import Batch, call, outputs, positional_parameters
+from hcnb._posterior._models.batch import Batch, outputs, positional_parameters
 from hcnb._posterior._models.checks import LABEL_NAMES
 from hcnb._posterior._models.points import Points
 from hcnb._posterior._models.replica import Replica
@@ -23,7 +24,7 @@ _MAX_CLASSES = 10_000  # more distinct labels than this are not counted
 
 
 def check_labels_are_not_inputs(model: nn.Module, points: Points) -> Points:
-    """The same points, with a warning for each input that may rightly hold the labels."""
+    """The same points, with a note for the certificate if the model is meant to read the labels."""
     inputs = points.segments[0].inputs
     if len(inputs.tensors) == 1:  # the labels are then a function of the data, which is no leak
         return points
@@ -32,22 +33,22 @@ def check_labels_are_not_inputs(model: nn.Module, points: Points) -> Points:
     replica = Replica(model)
     for place, path in enumerate(_paths(inputs, parameters)):
         is_first = path in ([0], parameters[:1])
-        if is_first and not is_classifier:  # an autoencoder, or a language model
+        is_named = path[-1] in LABEL_NAMES
+        if is_first and not is_classifier and not is_named:  # an autoencoder, or a language model
             continue
-        if not _holds_the_labels(points, place, is_named=path[-1] in LABEL_NAMES):
+        if not _holds_the_labels(points, place, is_named):
             continue
         if not _moves_the_outputs(replica, points, place):
             continue
         name = brief(".".join(map(str, path)))
-        if (is_classifier and not is_first) or _is_optional(replica, points, place):
+        if not points.loss.reads_labels:
             raise ValueError(
                 f"data gives the model the labels in its input {name!r}, and the model's outputs "
-                "depend on them, so the bound would be too low: leave that input out"
+                "depend on them, so the bound would be too low: leave that input out. If that is "
+                "meant, as for a decoder, pass your own loss and reads_labels=True"
             )
-        points = points.warn(
-            f"the model reads the labels, in its input {name!r}; that is right for an autoencoder "
-            "or a language model, but otherwise the bound says nothing about predicting them"
-        )
+        note = f"the model reads the labels, in its input {name!r}, as was declared"
+        points = replace(points, warnings=(*points.warnings, note))
     return points
 
 
@@ -163,25 +164,3 @@ def _moves_the_outputs(replica: Replica, points: Points, place: int) -> bool:
         except Exception:  # so it does read them
             return True
     return False
-
-
-@torch.no_grad()
-def _is_optional(replica: Replica, points: Points, place: int) -> bool:
-    """Whether the model gives outputs of the same shape without this input."""
-    inputs, _ = next(points.batches(replica))
-    rest = _without_none(_replaced(inputs, place, None).tree)
-    shape = outputs(replica, inputs).shape
-    try:
-        return call(replica, rest).shape == shape
-    except Exception:  # a model may miss an input in any way
-        return False
-
-
-def _without_none(tree: Any) -> Any:
-    """A dict loses the entry, and a tuple keeps None in its place unless that is the last."""
-    if isinstance(tree, dict):
-        return {key: _without_none(part) for key, part in tree.items() if part is not None}
-    if isinstance(tree, tuple):
-        parts = tree[:-1] if tree[-1] is None else tree
-        return tuple(map(_without_none, parts))
-    return tree

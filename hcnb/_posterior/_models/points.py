@@ -16,12 +16,13 @@ from hcnb._posterior._models import targets
 from hcnb._posterior._models.batch import Batch, outputs, positional_parameters
 from hcnb._posterior._models.checks import (
     accepted_cast,
+    check_one_output_is_a_logit,
     check_points_are_independent,
     hidden_from_the_loss,
 )
 from hcnb._posterior._models.memory import MIN_BATCH, MemoryBudget, bytes_per_point, default_budget
 from hcnb._posterior._models.reading import Data, Segment, read_data
-from hcnb._posterior._models.replica import Replica, device_of
+from hcnb._posterior._models.replica import Conversions, Replica, device_of
 from hcnb._posterior._models.targets import ZERO_ONE, Loss
 
 Forward = Callable[[Batch], Tensor]
@@ -37,7 +38,7 @@ class Points:
     budget: MemoryBudget
     point_bytes: int  # what the model allocates for each point
     batch_size: int
-    cast: frozenset[torch.dtype]  # the input types that become the model's own
+    cast: Conversions  # the input types that become the model's own
     loss: Loss = ZERO_ONE
     likelihood: str = "categorical"
     classes: int = 0  # the number of outputs, but 2 for a single logit
@@ -210,11 +211,8 @@ def read_points(
         return replace(points, likelihood=targets.likelihood_of(labels))
     if is_custom:
         return points
-    if targets.looks_like_probabilities(first.reshape(len(first), -1)):
-        points = points.warn(
-            "the model's outputs look like probabilities; it must return raw logits, "
-            "with no final sigmoid or softmax"
-        )
+    if loss is not None and first[0].numel() == 1:
+        check_one_output_is_a_logit(replica, probe, first)
     parts = zip(segments, indices.split([*map(len, labels)]), strict=True)
     return replace(points, segments=[Segment(segment.inputs, part) for segment, part in parts])
 

@@ -14,7 +14,8 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves
 
-from hcnb._checks import as_array, brief, index_of
+from hcnb._checks import as_array, brief
+from hcnb._matching import index_of
 from hcnb._posterior._models.batch import LABEL_KEYS, Batch, split_batch
 from hcnb._progress import progress
 

@@ -8,7 +8,7 @@ order, they derive them from the new weights.
 
 import copy
 import gc
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from types import FunctionType
 from typing import Any
@@ -21,6 +21,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hcnb._posterior._models.batch import Batch
 
 WIDENED = frozenset({torch.float16, torch.bfloat16, torch.float32})  # float32 holds them exactly
+# The types of input to convert to the model's own. It may also hold LENGTHS_ON_CPU.
+Conversions = frozenset[torch.dtype | str]
+LENGTHS_ON_CPU = "lengths"  # torch packs a sequence only if its lengths are on the CPU
 WriteWeights = Callable[[np.ndarray], None]  # fills a vector with all the trainable weights
 
 
@@ -155,10 +158,12 @@ class Replica:
     def __call__(self, /, *inputs: object, **named: object) -> object:
         return self.model()(*inputs, **named)
 
-    def as_inputs(self, inputs: Batch, cast: Collection[torch.dtype]) -> Batch:
+    def as_inputs(self, inputs: Batch, cast: Conversions) -> Batch:
         """Move the inputs to its device, and convert the types in `cast` to its precision."""
 
         def convert(tensor: Tensor) -> Tensor:
+            if LENGTHS_ON_CPU in cast and tensor.ndim == 1 and not tensor.is_floating_point():
+                return tensor.cpu()
             # In two steps, because a copy from MPS straight to float64 can silently write nothing.
             moved = tensor.to(self.device)
             return moved.to(self.dtype) if moved.dtype in cast else moved

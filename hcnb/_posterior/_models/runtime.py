@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from hcnb import __version__
+from hcnb._checks import refuse
 
 
 @contextmanager
@@ -106,3 +107,16 @@ def environment(device: torch.device) -> dict[str, str]:
         **{library: version(library) for library in ("numpy", "scipy", "numba", "torch")},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
     }
+
+
+def pick_device(name: str) -> torch.device:
+    """It starts CUDA for a GPU, since `isolated` can restore its random state only after that."""
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if device.type == "cuda":
+        if (device.index or 0) >= gpus:
+            raise refuse(
+                "device", name, f"'auto', 'cpu' or a GPU that torch finds (it finds {gpus})"
+            )
+        torch.cuda.init()
+    return device

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hcnb._checks import as_array, check_within, checked_range, refuse
+from hcnb._checks import as_array, check_within, checked_range, refuse, undeclared_range
 
 LossFunction = Callable[[Tensor, Tensor], Any]
 _OTHER_LOSS = "; for anything but a classifier's error, pass loss= and loss_range="
@@ -20,12 +20,22 @@ class Loss:
 
     function: LossFunction | None
     range: tuple[float, float]
+    has_declared_range: bool = True  # without one, the function may give only 0 and 1
+    reads_labels: bool = False  # the user has declared that the model is meant to
 
     @classmethod
-    def checked(cls, function: Any, loss_range: Any) -> Self:
+    def checked(cls, function: Any, loss_range: Any, reads_labels: Any = False) -> Self:
         if not (function is None or callable(function)):
             raise refuse("loss", function, "None or a function of (outputs, labels)")
-        loss = cls(function, checked_range(loss_range))
+        if not isinstance(reads_labels, bool) or (reads_labels and function is None):
+            raise refuse("reads_labels", reads_labels, "False, or True with a loss of your own")
+        is_declared = loss_range is not None
+        loss = cls(
+            function,
+            checked_range(loss_range) if is_declared else (0.0, 1.0),
+            is_declared,
+            reads_labels,
+        )
         if function is None and loss.range != (0, 1):
             raise refuse("loss_range", loss_range, "(0, 1) for the 0-1 loss: pass loss= with it")
         return loss
@@ -66,6 +76,8 @@ class Loss:
                 f"and labels of shape {tuple(labels.shape)}: it must return one number for each "
                 "point, as with reduction='none'"
             )
+        if not (self.has_declared_range or np.isin(values[np.isfinite(values)], (0, 1)).all()):
+            raise undeclared_range("loss returns")
         check_within("loss returns", values, self.range)
         return values.reshape(count).astype(float).clip(*self.range)
 
@@ -79,12 +91,6 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
         return (2 * labels - 1) * logits[:, 0]
     true = logits.gather(1, labels[:, None])[:, 0]
     return true - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
-
-
-def looks_like_probabilities(logits: Tensor) -> bool:
-    if logits.min() < 0 or logits.max() > 1 or not logits.any():
-        return False
-    return logits.shape[1] == 1 or bool(((logits.sum(dim=1) - 1).abs() < 1e-3).all())
 
 
 def class_indices(parts: Sequence[Tensor], outputs: Tensor) -> Tensor:
