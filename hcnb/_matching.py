@@ -20,42 +20,49 @@ def match_rows(arguments: dict[str, Any], ids: Any = None, strict: bool = False)
         name: value for name, value in {**arguments, "ids": ids}.items() if value is not None
     }
     indexes = {name: value.index for name, value in everything.items() if hasattr(value, "iloc")}
-    for name, index in list(indexes.items()):
-        if _holds_the_ids(name, index, ids):
-            matched[name] = arguments[name].loc[_as_index(ids)]
-            del indexes[name]
+    # With `ids=shuffled.index, groups=table.group`, the groups are looked up in the whole table.
+    is_lookup = indexes.keys() == {"groups"} and hasattr(ids, "get_indexer") and ids.name is None
+    by_id = [name for name, index in indexes.items() if _holds_the_ids(name, index, ids, is_lookup)]
+    for name in by_id:
+        matched[name] = arguments[name].loc[_as_index(ids)]
+        del indexes[name]
 
     # The others are read row by row, so no index may say otherwise.
     for name, index in indexes.items():
-        if is_default(index):
-            continue
-        if strict:
-            raise ValueError(_unused_index(name, has_ids=ids is not None))
         for other, theirs in indexes.items():
-            if not index.equals(theirs) and (not is_default(theirs) or _is_shuffled(index)):
+            if not index.equals(theirs):
                 raise ValueError(
                     f"{name} and {other} have different indexes, or the same in different orders: "
                     "reindex one like the other, or pass arrays to match them row by row"
                 )
+        is_apart_from_ids = ids is not None and "ids" not in indexes
+        if is_apart_from_ids and (by_id or not may_number_rows(index)):  # it was meant to hold them
+            raise ValueError(unused_index(name, has_ids=True))
+        if is_default(index):
+            continue
+        if strict:
+            raise ValueError(unused_index(name, has_ids=ids is not None))
         if _is_shuffled(index) and len(indexes) == 1 and len(everything) > 1:
             raise ValueError(
-                f"the index of {name} holds 0 to N - 1, shuffled. If those number the rows of the "
-                f"other arguments, pass {name}.sort_index(). If all the rows are in the same order "
-                f"already, pass {name}.to_numpy()"
+                f"the index of {name} holds 0 to N - 1, shuffled. If its rows are in the same "
+                f"order as the other arguments, pass {name}.to_numpy(). If the others are still "
+                f"in the order from before the shuffle, pass {name}.sort_index()"
             )
     return list(matched.values())
 
 
-def _holds_the_ids(name: str, index: Any, ids: Any) -> bool:
-    if ids is None or name == "ids" or _same_labels(index, index_of(ids)):
-        return False  # beside a column of ids, it is just another column of that table
+def _holds_the_ids(name: str, index: Any, ids: Any, is_lookup: bool) -> bool:
+    if ids is None:
+        return False
+    beside = index_of(ids)
+    if _same_labels(index, beside) and index.names == beside.names:
+        return False  # it is just another column of the table that has the column of ids
     names = _as_index(ids)
     if index.equals(names):
         return True
     if not _same_labels(index, names):
         return False
-    is_a_tables_index = hasattr(ids, "get_indexer") and ids.name is None
-    if may_number_rows(index) and not is_a_tables_index:
+    if may_number_rows(index) and _is_shuffled(index) and not is_lookup:
         raise ValueError(
             f"the index of {name} may hold the ids in another order, or may only number its rows. "
             f'If it holds the ids, name it: {name}.rename_axis("id"). If the rows are in the '
@@ -64,16 +71,17 @@ def _holds_the_ids(name: str, index: Any, ids: Any) -> bool:
     return True
 
 
-def _unused_index(name: str, has_ids: bool) -> str:
+def unused_index(name: str, has_ids: bool) -> str:
+    """The message for an index that cannot be matched to the items."""
     if has_ids:
         return (
-            f"the index of {name} does not name the items that it is about. Index it by those, "
-            f"or pass {name}.to_numpy() if its rows are in their order"
+            f"the index of {name} does not name exactly the items that it is about. Index it by "
+            f"those, or pass {name}.to_numpy() if its rows are in their order"
         )
     return (
-        f"{name} has an index of its own, but this call would number the items from 0. To name "
-        f"them by that index, pass ids={name}.index where the call takes ids. To number them, "
-        f"pass {name}.to_numpy(), and look them up with .iloc"
+        f"{name} has an index of its own, but this call would number the items from 0. If the call "
+        f"takes ids, name the items with ids={name}.index or with a column of distinct ids. To "
+        f"number them, pass {name}.to_numpy(), and look them up with .iloc"
     )
 
 

@@ -93,7 +93,7 @@ def pool(table, take):
         return take(table.label.iloc[indices])
 
     known = take(pd.Series(table.label.to_numpy()[:3]).rename_axis("index"))
-    is_ambiguous = table.index.isin([0, 1, 2]).sum() == 3  # the keys of `known` could be ids
+    is_ambiguous = table.index.isin([0, 1, 2]).any()  # the keys of `known` could be ids
     found = hcnb.label_pool(
         fit, oracle, N, 30, seed=0, known=None if is_ambiguous else known, ids=table.index
     )
@@ -203,11 +203,97 @@ def test_a_split_of_a_table_may_stand_beside_arrays():
     assert hcnb.holdout_bound(test.wrong.to_numpy(), groups=test.group).upper == expected
     audits = [
         hcnb.ClassifierAudit(predictions, test.confidence, ids, groups=test.group, seed=0)
-        for predictions in (
-            test.prediction,
-            test.prediction.to_numpy(),
-            pd.Series([*test.prediction]),
-        )
+        for predictions in (test.prediction, test.prediction.to_numpy())
         for ids in (test.name, test.name.tolist())
     ]
     assert len({audit.to_json() for audit in audits}) == 1
+
+
+def misread_audits():
+    """Calls in which reading by position and reading by index differ."""
+    table = make_table(INDEXES["default"]).rename_axis(None).assign(id=range(N))
+    shuffled = table.sample(frac=1, random_state=0)
+    test = shuffled.iloc[:40]
+    merged = table[["id", "group"]].merge(test[["id"]])
+    arrays = shuffled.prediction.to_numpy(), shuffled.confidence.to_numpy()
+    by_name = table.set_index("name").group
+    return {
+        "fresh groups": (
+            (shuffled.prediction, shuffled.confidence, shuffled.index),
+            pd.Series([*shuffled.group]),
+        ),
+        "fresh predictions": ((pd.Series(arrays[0]), arrays[1], shuffled.index), None),
+        "merged, beside a column": ((test.prediction, test.confidence, test.id), merged.group),
+        "merged, beside an index": ((test.prediction, test.confidence, test.index), merged.group),
+        "ids as floats": (
+            (*arrays, shuffled.index),
+            table.astype({"id": float}).set_index("id").group,
+        ),
+        "ids in a level": ((*arrays, shuffled.index), table.set_index(["id", "name"]).group),
+        "ids as texts": ((*arrays, shuffled.index.astype(str)), table.set_index("id").group),
+        "one id mistyped": ((*arrays, [*shuffled.name]), by_name.rename({"name 5": "name 5 "})),
+    }
+
+
+@pytest.mark.parametrize("case", misread_audits())
+def test_an_index_that_may_mean_another_order_is_refused(case):
+    columns, groups = misread_audits()[case]
+    with pytest.raises(ValueError, match="index"):
+        hcnb.ClassifierAudit(*columns, groups=groups)
+
+
+def test_a_default_index_does_not_match_another_one():
+    table = make_table(INDEXES["default"])
+    test = table.sample(40, random_state=0)
+    merged = table[["name", "group"]].merge(test[["name"]])
+    for groups in merged.group, [test.group, merged.group]:
+        with pytest.raises(ValueError, match="different indexes"):
+            hcnb.holdout_bound(test.wrong, groups=groups)
+
+
+def test_a_named_index_is_matched_to_a_column_of_shuffled_row_numbers():
+    table = make_table(INDEXES["default"])
+    groups = table.set_index("number").group.sort_index()
+    start = partial(hcnb.ClassifierAudit, table.prediction, table.confidence, table.number, seed=0)
+    assert start(groups=groups).to_json() == start(groups=table.group).to_json()
+
+
+def test_another_models_sheet_needs_the_ids():
+    table = make_table(INDEXES["default"])
+    audit = hcnb.ClassifierAudit(table.prediction, table.confidence, table.name)
+    with pytest.raises(ValueError, match="index of other_predictions"):
+        audit.bound_for(table.other.sample(frac=1, random_state=0).reset_index(drop=True))
+
+
+def scores_of(table):
+    return lambda _indices, _labels: np.eye(2)[table.prediction]
+
+
+def test_a_pool_refuses_keys_if_any_is_another_items_id():
+    table = make_table(INDEXES["named"])
+    kept = table.drop(3)
+    with pytest.raises(ValueError, match="may be the pool's ids"):
+        hcnb.Pool(scores_of(kept), N - 1, 30, known=table.label.iloc[:10], ids=kept.index)
+
+
+def test_a_pool_refuses_labels_that_were_looked_up_by_id():
+    table = make_table(INDEXES["shuffled"])
+    pool = hcnb.Pool(scores_of(table), N, 30, ids=table.index, seed=0)
+    with pytest.raises(ValueError, match="by position"):
+        pool.add(table.label.loc[pool.next()])
+    with pytest.raises(ValueError, match="by position"):
+        hcnb.label_pool(scores_of(table), lambda at: table.label.loc[at], N, 30, ids=table.index)
+    assert pool.answers == {}
+
+
+def test_a_pools_file_refuses_row_numbers_as_texts(tmp_path):
+    table = make_table(INDEXES["default"])
+    with pytest.raises(ValueError, match="row numbers"):
+        hcnb.Pool(scores_of(table), N, 30, ids=table.index.astype(str), path=tmp_path / "pool")
+
+
+def test_a_pool_refuses_shuffled_scores():
+    table = make_table(INDEXES["default"])
+    scores = pd.DataFrame(np.eye(2)[table.prediction]).sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="index of scores"):
+        hcnb.label_pool(lambda *_: scores, table.label.to_numpy().take, N, 30, seed=0)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from hcnb._checks import as_array, refuse, warn_caller
 from hcnb._labels.ledger import shown
+from hcnb._matching import match_rows
 
 Fit = Callable[[np.ndarray, np.ndarray], ArrayLike]
 HOW_TO_CORRECT = "correct it with hcnb.Pool(..., path=...).add({item: label}, correct=True)"
@@ -54,6 +55,7 @@ class Learner:
             if numbers.max() < 2 or str(numbers.max()) not in str(error):
                 raise
             raise ValueError(f"fit fails with '{error}'. {self._suspect(labels, names)}") from error
+        match_rows({"scores": scores, "the items": range(self.size)})
         scores = as_array("fit's result", scores)
         columns = max(2, numbers.max() + 1)
         if scores.ndim != 2 or len(scores) != self.size or scores.shape[1] < columns:

@@ -4,6 +4,7 @@ Every audit and pool keeps its labels here and nowhere else. A ledger may live i
 several people share. Each change is then made under a lock, on the file's latest content.
 """
 
+import copy
 import errno
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -64,6 +65,12 @@ class Ledger:
     revision: int = 0  # rises whenever the answers may have changed
     is_saved: bool = False
     _stamp: bytes = b""  # tells whether someone else has written the file since we did
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy has no file, so that labels which are tried on it never reach the real one."""
+        twin = type(self)(**copy.deepcopy(vars(self), memo))
+        twin.file = None
+        return twin
 
     # Ids and positions
 

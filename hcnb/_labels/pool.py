@@ -19,7 +19,12 @@ from hcnb._labels.classes import Classes
 from hcnb._labels.items import Items
 from hcnb._labels.learner import Fit, Learner
 from hcnb._labels.ledger import POOL_FORMAT, Answer, Ledger, shown
-from hcnb._labels.pool_labels import oracle_labels, positions_of, read_batch
+from hcnb._labels.pool_labels import (
+    check_looked_up_by_position,
+    oracle_labels,
+    positions_of,
+    read_batch,
+)
 from hcnb._labels.rounds import Goal, Outcome, Rounds, Rule
 from hcnb._labels.sentences import counted, what_was_read
 from hcnb._matching import match_rows
@@ -154,7 +159,8 @@ class Pool:
         is_new = not (file.is_file() and file.stat().st_size)
         saved = None if is_new else Ledger.open(file, POOL_FORMAT)
         is_rescued = saved is not None and saved.items.are_numbered and "rescued" in saved.settings
-        if items.are_numbered and self._fit is not None and not is_rescued:
+        lacks_ids = items.are_numbered or (is_new and _are_numbers_as_texts(items.index))
+        if lacks_ids and self._fit is not None and not is_rescued:
             raise ValueError(
                 "a pool with a path needs ids=, such as file names or database keys, so that its "
                 "labels are never taken for another pool's, or for this one in another order. "
@@ -226,6 +232,8 @@ class Pool:
     ) -> None:
         """Take true labels by index. If some are bad, the others are kept, and an error says so.
 
+        A wrong class number refuses the whole batch, whose other numbers may be shifted too.
+
         Parameters
         ----------
         labels : mapping or Series
@@ -235,6 +243,8 @@ class Pool:
         unasked : bool
             True accepts labels for items that were never handed out.
         """
+        self._ledger.refresh()
+        check_looked_up_by_position(self._ledger, "labels", labels)
         self._add("labels", labels, correct, unasked)
 
     def skip(self, indices: Iterable[int], correct: bool = False) -> None:
@@ -369,6 +379,7 @@ class Pool:
     def _ask(self, oracle: Callable[[np.ndarray], Any], indices: list[int]) -> None:
         answer = oracle(np.array(indices))
         try:
+            check_looked_up_by_position(self._ledger, "oracle's answer", answer)
             self._add("oracle", oracle_labels(answer, indices, self._ledger.ids(indices)))
         except ValueError as error:
             vars(error)["refused"] = indices, answer
@@ -471,6 +482,10 @@ def label_pool(
         except BaseException as error:
             pool._rescue(error)
             raise
+
+
+def _are_numbers_as_texts(ids: pd.Index) -> bool:
+    return all(name == str(position) for position, name in enumerate(ids))
 
 
 def _narrowed(classes: np.ndarray) -> np.ndarray:

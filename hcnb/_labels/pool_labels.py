@@ -25,14 +25,32 @@ def positions_of(ledger: Ledger, source: str, keys: list[Any]) -> list[int]:
     keys = [plain(key) for key in keys]
     if ledger.items.have_ids and any(isinstance(key, str) for key in keys):
         return ledger.positions(source, keys)
-    if ledger.items.have_ids and not ledger.asked.keys() >= set(keys):
-        as_ids = ledger.find(keys)
-        if -1 not in as_ids and as_ids != keys:
-            raise ValueError(
-                f"the keys of {source} may be indices from 0, or may be the pool's ids. Give the "
-                "pool its ids as texts: then a text is an id, and an integer is an index"
-            )
+    if not ledger.asked.keys() >= set(keys) and any(_are_others_ids(ledger, keys)):
+        raise ValueError(
+            f"the keys of {source} may be indices from 0, or may be the pool's ids. Give the "
+            "pool its ids as texts: then a text is an id, and an integer is an index"
+        )
     return [whole_number(f"an index of {source}", key, 0, ledger.items.size - 1) for key in keys]
+
+
+def _are_others_ids(ledger: Ledger, keys: list[Any]) -> list[bool]:
+    """For each key, whether it is the id of another item than the one with that index."""
+    if not ledger.items.have_ids:
+        return [False] * len(keys)
+    return [at not in (-1, key) for at, key in zip(ledger.find(keys), keys, strict=True)]
+
+
+def check_looked_up_by_position(ledger: Ledger, source: str, labels: Any) -> None:
+    """`table.label.loc[indices]` has the right keys, but the labels of the items with those ids."""
+    index = index_of(labels)
+    if index is None or is_default(index) or not ledger.asked.keys() >= set(index):
+        return
+    if any(_are_others_ids(ledger, index.tolist())):
+        raise ValueError(
+            f"the index of {source} holds the indices that were asked for, which are also the ids "
+            "of other items. Look the labels up by position, as table.label.iloc[indices] does, "
+            "and pass dict(zip(indices, those labels))"
+        )
 
 
 def read_batch(ledger: Ledger, source: str, labels: Any, correct: bool = False) -> Batch:
@@ -61,6 +79,7 @@ def read_batch(ledger: Ledger, source: str, labels: Any, correct: bool = False) 
     answers: dict[int, Answer] = {}
     problems = []
     disputed = set()
+    is_misnumbered = False
     for position, given in pairs:
         label = plain(given)
         name = declared.name_of(label) if declared.names else _undeclared_class(label, are_names)
@@ -69,9 +88,15 @@ def read_batch(ledger: Ledger, source: str, labels: Any, correct: bool = False) 
                 f"{source}, for item {position}, gives the label {shown(label)}: "
                 f"it must be {allowed}"
             )
+            is_misnumbered |= isinstance(class_name(label), int)
         elif answers.setdefault(position, name) != name:
             problems.append(f"{source} gives item {position} two different labels")
             disputed.add(position)
+    if is_misnumbered and any(isinstance(name, int) for name in answers.values()):
+        raise ValueError(
+            f"{problems[0]}. The other labels may be numbered in the same wrong way, so none of "
+            "them was taken"
+        )
     for position in disputed:
         del answers[position]
     return Batch(answers, problems, [position for position, _ in pairs])

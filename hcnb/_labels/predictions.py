@@ -12,7 +12,7 @@ from hcnb._checks import as_array, brief, is_column, refuse
 from hcnb._labels.classes import Classes, ClassName, class_name
 from hcnb._labels.items import pack, plain, unpack
 from hcnb._labels.ledger import Ledger, shown
-from hcnb._matching import index_of, match_rows, may_number_rows
+from hcnb._matching import index_of, is_default, match_rows, may_number_rows, unused_index
 
 MAX_GROUPS = 1000
 
@@ -90,10 +90,9 @@ def read_other_predictions(predictions: Any, ledger: Ledger) -> np.ndarray:
             "pass pd.Series(predictions, index=ids)"
         )
     elif index is not None:
-        ids = ledger.items.index
-        # Only where the items are numbered are a table's row numbers sure to be their ids.
-        ids = ids.rename(None) if ledger.items.are_numbered else ids.to_numpy()
-        (predictions,) = match_rows({source: predictions}, ids, strict=True)
+        if is_default(index) and not ledger.items.are_numbered:  # such as a sheet in any order
+            raise ValueError(unused_index(source, has_ids=True))
+        (predictions,) = match_rows({source: predictions}, ledger.items.index, strict=True)
     codes, names = read_predictions(source, predictions)
     size = ledger.items.size
     if len(codes) != size or (positions is not None and len(set(positions)) != size):

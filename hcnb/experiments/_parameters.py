@@ -64,7 +64,7 @@ class Parameters:
         return replace(PROFILES[self.profile], **chosen)
 
     def __reduce__(self) -> tuple:
-        """Dask pickles the parameters, and pickle cannot import a subclass that was generated."""
+        """A user may send the parameters to other processes, which cannot import a subclass."""
         return _build, (self.NOTEBOOK, vars(self))
 
 

@@ -1,5 +1,6 @@
 """No answer is lost, whoever writes the file and whenever they stop."""
 
+import copy
 import hashlib
 import json
 import os
@@ -251,3 +252,10 @@ def test_a_document_written_in_pieces_has_the_plain_text_and_checksum(value):
     )
     checksum = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
     assert f'  "value": {json.dumps(value)},\n  "checksum": "{checksum}"' in text
+
+
+def test_labels_tried_on_a_deep_copy_never_reach_the_file(tmp_path):
+    audit = opened_audit(tmp_path / "state")
+    trial = copy.deepcopy(audit)
+    trial.add(dict.fromkeys(trial.next(3), "cat"))
+    assert (trial.labels, audit.labels) == (3, 0)

@@ -223,7 +223,7 @@ def test_an_oracle_is_read_by_whatever_ids_it_carries(oracle, recwarn):
 
 
 def test_an_oracles_answer_with_an_unknown_index_is_refused_and_kept():
-    with pytest.raises(ValueError, match="does not name the items") as caught:
+    with pytest.raises(ValueError, match="does not name exactly the items") as caught:
         hcnb.label_pool(least_squares, lambda i: TABLE[TABLE.item.isin(i)].label, SIZE, 200)
     indices, answer = caught.value.refused
     assert answer.tolist() == TRUTH[indices].tolist()
@@ -519,3 +519,15 @@ def test_a_pool_without_its_fit_says_when_it_needs_one():
     pool.add({index: TRUTH[index] for index in pool.next()})
     with pytest.raises(ValueError, match="fit must be a function"):
         pool.next()
+
+
+def test_a_misnumbered_batch_is_refused_whole_even_if_the_classes_are_listed():
+    truth = np.arange(900) % 3
+    pool = hcnb.Pool(lambda *_: np.eye(3)[truth], 900, 200, classes=range(3), seed=0)
+    while indices := pool.next():
+        before = pool.answers
+        with pytest.raises(ValueError, match="none of them was taken"):
+            pool.add({index: truth[index] + 1 for index in indices})
+        assert pool.answers == before
+        pool.add({index: truth[index] for index in indices})
+    assert pool.result.labels.tolist() == truth.tolist()

@@ -1,6 +1,7 @@
 """Labels among the inputs are refused where they would lower the bound, and only there."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -229,3 +230,23 @@ def test_labels_that_come_first_are_found_by_their_name():
     x, y = points(60)[0], torch.randn(60, 1)
     with pytest.raises(ValueError, match="its input 'y'"):
         exact_error(LabelsFirst(4, 1), ((y, x), y), loss=distance, loss_range=(0, 1))
+
+
+@pytest.mark.parametrize("code", [lambda y: y, one_hot])
+def test_a_class_in_the_first_parameter_is_refused_with_any_loss(code):
+    class GoldFirst(Hinted):
+        def forward(self, gold, x):
+            return super().forward(x, gold)
+
+    def zero_one(outputs, labels):
+        return outputs.argmax(dim=1) != labels
+
+    x, y = torch.randn(60, 4), torch.arange(60) % 3
+    with pytest.raises(ValueError, match=REFUSAL):
+        exact_error(GoldFirst(4, 3), ((code(y), x), y), loss=zero_one)
+
+
+def test_a_table_of_inputs_may_not_keep_the_labels_column():
+    table = pd.DataFrame({"x": np.linspace(-1, 1, 20), "label": np.arange(20) % 2})
+    with pytest.raises(ValueError, match="labels' column 'label' among its inputs"):
+        exact_error(nn.Linear(2, 2), (table, table.label))

@@ -164,8 +164,23 @@ def test_a_tie_is_an_error(classes):
 def test_one_output_that_never_changes_sign_is_refused(last, is_frozen):
     model = Wired(lambda m, x: last(m.net(x)), net=relu_network(1).requires_grad_(not is_frozen))
     data = points(30)
-    with pytest.raises(ValueError, match="keeps its sign whatever the weights"):
+    with pytest.raises(ValueError, match="keeps its sign"):
         hcnb.certify(model, data, data, draws=5)
+
+
+def test_a_weighted_mean_of_sigmoids_is_refused():
+    model = nn.Sequential(nn.Linear(1, 2), nn.Sigmoid(), nn.Linear(2, 1, bias=False))
+    model[0].weight.data = torch.tensor([[3.0], [6.0]])
+    model[2].weight.data.fill_(0.5)
+    inputs = torch.linspace(0.1, 0.9, 30)[torch.randperm(30), None]
+    centred = inputs * 4 - 2, inputs[:, 0] > 0.5
+    with pytest.raises(ValueError, match="keeps its sign"):
+        hcnb.certify(model, centred, centred, 0)
+
+    logit = nn.Linear(1, 1, bias=False)  # it lies in [0, 1] too, but only on these points
+    logit.weight.data.fill_(1)
+    data = inputs, torch.ones(30)
+    assert hcnb.certify(logit, data, data, 0).error == 0
 
 
 @pytest.mark.parametrize("bias", [-50, -0.5, 0.5])

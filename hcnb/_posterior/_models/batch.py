@@ -142,6 +142,11 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
             return {k: convert(brief(str(k)), v) for k, v in node.items() if v is not None}
         if _holds_several_inputs(node, count, max_inputs):
             return tuple(convert(name, part) for part in node)
+        if getattr(given, "name", None) in _column_names(node):
+            raise ValueError(
+                f"data has the labels' column {given.name!r} among its inputs, so the bound would "
+                "be too low: drop it from the inputs. If it holds something else, rename it"
+            )
         columns[name if name not in columns else f"input {len(columns)}"] = node
         return _tensor(name, node)
 
@@ -154,6 +159,10 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
             "each needs one row for each point"
         )
     return found, labels
+
+
+def _column_names(table: Any) -> list[str]:
+    return [name for name in getattr(table, "columns", ()) if isinstance(name, str)]
 
 
 def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:

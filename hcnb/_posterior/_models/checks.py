@@ -35,6 +35,8 @@ _WHOLE_NUMBERS = frozenset({torch.bool, torch.int8, torch.int16, torch.int32, to
 _FLOATS = WIDENED | {torch.float64}
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _RANDOM_NETWORKS = 32  # each has about an even chance to show the other sign of a true logit
+_HUGE_INPUTS = 1000  # times the real ones, which drives nearly any true logit out of [0, 1]
+_ROUNDING = 0.01
 _PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
 
@@ -156,6 +158,28 @@ def check_one_output_is_a_logit(replica: Replica, probe: Batch, found: Tensor) -
     signs = set(found.sign().flatten().tolist()) - {0}
     if signs not in ({1}, {-1}):
         return
+    if _acts_as_a_probability(replica, probe, found) or _keeps_its_sign(replica, probe, min(signs)):
+        raise RefusedModelError(
+            "model has one output, which keeps its sign as after a sigmoid or a log-sigmoid. Its "
+            "sign is read as the class, so the bound would be wrong: return the raw logit, or "
+            "pass your own loss="
+        )
+
+
+def _acts_as_a_probability(replica: Replica, probe: Batch, found: Tensor) -> bool:
+    """A weighted mean of sigmoids takes either sign under other weights, but stays in [0, 1]."""
+    if not found.min() < 0.5 < found.max() <= 1 + _ROUNDING:
+        return False
+    for factor in _HUGE_INPUTS, -_HUGE_INPUTS:
+        tensors = [factor * x if x.is_floating_point() else x for x in probe.clone().tensors]
+        with suppress(Exception):  # a model may refuse such inputs in any way
+            extreme = outputs(replica, Batch(tensors, probe.structure))
+            if ((extreme < 0) | (extreme > 1 + _ROUNDING)).any():
+                return False
+    return True
+
+
+def _keeps_its_sign(replica: Replica, probe: Batch, sign: float) -> bool:
     replica.release()
     twin = train_mode_copy(replica.template, replica.dtype).eval()
     rng = torch.Generator().manual_seed(0)
@@ -164,13 +188,9 @@ def check_one_output_is_a_logit(replica: Replica, probe: Batch, found: Tensor) -
             noise = torch.randn(weight.shape, generator=rng, device="cpu")
             weight.copy_(noise * 2.0 ** (trial % 8 - 4))
         with suppress(Exception):  # a model may refuse such weights in any way
-            if (outputs(twin, probe.clone()).sign() == -min(signs)).any():
-                return
-    raise RefusedModelError(
-        "model has one output, which keeps its sign whatever the weights, as after a sigmoid or a "
-        "log-sigmoid. Its sign is read as the class, so the bound would be wrong: return the raw "
-        "logit, or pass your own loss="
-    )
+            if (outputs(twin, probe.clone()).sign() == -sign).any():
+                return False
+    return True
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:

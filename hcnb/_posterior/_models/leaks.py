@@ -34,8 +34,9 @@ def check_labels_are_not_inputs(model: nn.Module, points: Points) -> Points:
     for place, path in enumerate(_paths(inputs, parameters)):
         is_first = path in ([0], parameters[:1])
         is_named = path[-1] in LABEL_NAMES
-        if is_first and not is_classifier and not is_named:  # an autoencoder, or a language model
-            continue
+        is_signal = _is_more_than_a_class(inputs.tensors[place][: points.batch_size])
+        if is_first and is_signal and not is_classifier and not is_named:
+            continue  # an autoencoder, or a language model
         if not _holds_the_labels(points, place, is_named):
             continue
         if not _moves_the_outputs(replica, points, place):
@@ -50,6 +51,11 @@ def check_labels_are_not_inputs(model: nn.Module, points: Points) -> Points:
         note = f"the model reads the labels, in its input {name!r}, as was declared"
         points = replace(points, warnings=(*points.warnings, note))
     return points
+
+
+def _is_more_than_a_class(values: Tensor) -> bool:
+    """Whether each point has several values, other than a one-hot row."""
+    return all(len(reading) > len(values) for reading in _readings(values))
 
 
 def _paths(inputs: Batch, parameters: list[str]) -> Iterator[list[Any]]:
