@@ -43,7 +43,7 @@ def example_names(request, doctest_namespace):
     """The examples of `hcnb.experiments` take a notebook's `params`, and some `digits`."""
     if request.node.name.startswith("hcnb.experiments."):
         from hcnb import experiments
-        from hcnb._run.notebooks import Notebook
+        from hcnb.run.notebooks import Notebook
 
         folder = request.getfixturevalue("tmp_path")
         np.savez(folder / "mnist.npz", **request.getfixturevalue("tiny_mnist"))

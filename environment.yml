@@ -10,6 +10,7 @@ dependencies:
   - filelock>=3.20.4
   - jupyter>=1.0
   - jupyter_client>=8.0
+  - lazy-loader>=0.4
   - matplotlib-base>=3.8
   - mlxtend>=0.23
   - nbclient>=0.8

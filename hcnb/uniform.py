@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize
 from scipy.spatial.distance import cdist
 
-from hcnb import _checks
+from hcnb.plumbing import checks
 
 __all__ = [
     "covariance_bound",
@@ -48,9 +48,9 @@ def finite_class_bound(size: int, n: int, delta: float = 0.05) -> float:
     >>> round(finite_class_bound(1000, n=200), 4)
     0.1628
     """
-    size = _checks.whole_number("size", size)
-    n = _checks.whole_number("n", n)
-    delta = _checks.probability("delta", delta)
+    size = checks.whole_number("size", size)
+    n = checks.whole_number("n", n)
+    delta = checks.probability("delta", delta)
     return math.sqrt((math.log(2 * size) - math.log(delta)) / (2 * n))
 
 
@@ -110,7 +110,7 @@ def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
     [0, 2]
     """
     array = _points(points)
-    eps = _checks.non_negative("eps", eps)
+    eps = checks.non_negative("eps", eps)
     uncovered = np.arange(len(array))
     centres = []
     while len(uncovered):
@@ -134,8 +134,8 @@ def volume_log_cover(dimension: int, eps: float) -> float:
     >>> round(volume_log_cover(2, eps=1), 4)
     2.1972
     """
-    dimension = _checks.whole_number("dimension", dimension)
-    eps = _checks.positive("eps", eps)
+    dimension = checks.whole_number("dimension", dimension)
+    eps = checks.positive("eps", eps)
     return dimension * math.log1p(2 / eps)
 
 
@@ -153,8 +153,8 @@ def maurey_log_cover(dimension: int, eps: float) -> float:
     >>> round(maurey_log_cover(2, eps=1), 4)
     1.6094
     """
-    dimension = _checks.whole_number("dimension", dimension)
-    eps = _checks.positive("eps", eps)
+    dimension = checks.whole_number("dimension", dimension)
+    eps = checks.positive("eps", eps)
     return math.ceil(eps**-2) * math.log(2 * dimension + 1)
 
 
@@ -223,10 +223,10 @@ def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + mat
     >>> round(covariance_bound(50, n=500, s=2), 3)
     1.918
     """
-    dimension = _checks.whole_number("dimension", dimension)
-    n = _checks.whole_number("n", n)
-    s = _checks.non_negative("s", s)
-    constant = _checks.positive("constant", constant)
+    dimension = checks.whole_number("dimension", dimension)
+    n = checks.whole_number("n", n)
+    s = checks.non_negative("s", s)
+    constant = checks.positive("constant", constant)
     t = constant * (math.sqrt(dimension) + s) / math.sqrt(n)
     return max(t, t * t)
 
@@ -235,8 +235,8 @@ def _root_entropies(
     log_cover: Callable[[float], float], n: int, radius: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a grid of scales a up to the radius, and sqrt(ln N(a) / n) at each."""
-    n = _checks.whole_number("n", n)
-    scales = _checks.positive("radius", radius) * _SCALES
+    n = checks.whole_number("n", n)
+    scales = checks.positive("radius", radius) * _SCALES
     entropies = np.array([log_cover(scale) for scale in scales.tolist()], dtype=float)
     if not entropies.min() >= 0:
         raise ValueError(f"log_cover returns {entropies.min()}: ln N must be at least 0")
@@ -261,7 +261,7 @@ def _within(points: ArrayLike, eps: float) -> np.ndarray:
             f"points has {len(array)} rows: the exact search takes at most {_MAX_EXACT_POINTS}; "
             "use greedy_cover for more"
         )
-    return cdist(array, array) <= _checks.non_negative("eps", eps)
+    return cdist(array, array) <= checks.non_negative("eps", eps)
 
 
 def _best_subset(constraint: optimize.LinearConstraint, sign: int) -> int:

@@ -1,4 +1,4 @@
-from hcnb._run.plan import read_plan
+from hcnb.run.plan import read_plan
 
 
 def params_of(file, notebook, **overrides):

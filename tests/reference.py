@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from hcnb._posterior._models.batch import Batch, logits
-from hcnb._posterior._models.replica import copy_model
-from hcnb._posterior.noise import Stream, lane_states, perturb
+from hcnb.models.batch import Batch, logits
+from hcnb.models.noise import Stream, lane_states, perturb
+from hcnb.models.replica import copy_model
 
 
 def dense_frank_wolfe(losses, m, p=None):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hcnb
-from hcnb._run import cli
+from hcnb import cli
 
 KINDS = ["certificate", "plan", "audit", "batch", "report"]
 

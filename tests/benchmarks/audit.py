@@ -11,8 +11,8 @@ import numpy as np
 
 import hcnb
 from hcnb import experiments
-from hcnb.experiments import _mlp, _pipeline, _replays
-from hcnb.experiments._records import Pool
+from hcnb.experiments import mlp, pipeline, replays
+from hcnb.experiments.records import Pool
 from tests.benchmarks.measuring import full_data, show
 from tests.parameters import params_of
 
@@ -37,14 +37,14 @@ def trials(pool, way):
 
 
 def measure(params):
-    pool = _replays.paper_pool("mnist", params)
-    rows = {name: trials(pool, way) for name, way in _replays.rankings(pool).items()}
+    pool = replays.paper_pool("mnist", params)
+    rows = {name: trials(pool, way) for name, way in replays.rankings(pool).items()}
     ratios = {name: row["slack"] / rows["uniform"]["slack"] for name, row in rows.items()}
     show({"MNIST": name, **row, "ratio": ratios[name]} for name, row in rows.items())
-    pool = _replays.paper_pool("cifar100", params)
+    pool = replays.paper_pool("cifar100", params)
     uniform, own = (
-        _replays.mean_slack(pool, BUDGET, DELTA, way, range(50))
-        for way in _replays.rankings(pool).values()
+        replays.mean_slack(pool, BUDGET, DELTA, way, range(50))
+        for way in replays.rankings(pool).values()
     )
     print(f"CIFAR-100: slack {own:.4f} against {uniform:.4f} uniform: {own / uniform:.2f}")
     slowest = max(row["slowest (s)"] for row in rows.values())
@@ -57,15 +57,15 @@ def choose(params):
     The networks train on 3,000 of them. The other 7,000, repeated, stand in for a pool.
     """
     data = full_data("mnist")
-    trained = experiments.train_mlp(_mlp.build_mlp(), data, 3000, params)
-    predicted = _pipeline.predictions(trained.model, data.full)
-    opinion = _pipeline.second_opinion(data, predicted.classes, 3000, params.seed[0], params)
-    rows = np.resize(_mlp.nested_subset(60000, 10000, params.seed[0])[3000:], 60000)
+    trained = experiments.train_mlp(mlp.build_mlp(), data, 3000, params)
+    predicted = pipeline.predictions(trained.model, data.full)
+    opinion = pipeline.second_opinion(data, predicted.classes, 3000, params.seed[0], params)
+    rows = np.resize(mlp.nested_subset(60000, 10000, params.seed[0])[3000:], 60000)
     pool = Pool(predicted.confidence[rows], predicted.margins[rows] <= 0, np.zeros(60000, bool))
 
     def slack(confidence, design):
         way = {"confidence": confidence, "design": design}
-        return _replays.mean_slack(pool, BUDGET, DELTA, way, range(40))
+        return replays.mean_slack(pool, BUDGET, DELTA, way, range(40))
 
     uniform = slack(pool.confidence, "uniform")
     scores = {"own confidence": pool.confidence, "second opinion": opinion[rows]}

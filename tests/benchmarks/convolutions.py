@@ -11,7 +11,7 @@ import numpy as np
 
 import hcnb
 from hcnb import experiments
-from hcnb.experiments import _pipeline
+from hcnb.experiments import pipeline
 from tests.benchmarks.measuring import (
     disagreements,
     full_data,
@@ -42,7 +42,7 @@ def main():
     )
 
     # The linear model can be wrong on the points that flip, and the screen just outside them.
-    distance, losses = abs(_pipeline.predictions(net.model, data.full).margins), np.asarray(matrix)
+    distance, losses = abs(pipeline.predictions(net.model, data.full).margins), np.asarray(matrix)
     distance[matrix._varying] = 0
     watched = np.argsort(distance)[: len(matrix._varying) + WATCHED_OUTSIDE]
     draws = np.linspace(0, params.draws - 1, WATCHED_DRAWS).astype(int).tolist()

@@ -20,8 +20,8 @@ BATCH = 1000
 ADD_TARGETS = {10**6: (1, 1500), 10**7: (10, 1500)}  # seconds and MB, by the number of items
 MEASURE = """
 import re, sys, time
-from hcnb._labels import commands, report
-from hcnb._run import cli
+from hcnb.labels import commands, report
+from hcnb import cli
 started = time.perf_counter()
 assert cli.main(sys.argv[1:]) == 0
 peak = re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]

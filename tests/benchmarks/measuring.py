@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 import hcnb
-from hcnb.experiments import _data
-from hcnb.experiments._parameters import data_folder
+from hcnb.experiments import datasets
+from hcnb.experiments.readers import data_folder
 from tests.reference import plain_margins
 
 
@@ -45,7 +45,7 @@ def disagreements(losses, margins):
 
 def full_data(dataset):
     folder = data_folder("")
-    return _data.on_disk(dataset, folder) or _data.download(dataset, folder)
+    return datasets.on_disk(dataset, folder) or datasets.download(dataset, folder)
 
 
 def show(rows, digits=".4f"):

@@ -9,9 +9,9 @@ import tempfile
 import numpy as np
 
 import hcnb
-from hcnb._bounds.matrix import LossMatrix
-from hcnb.experiments import _pipeline
-from hcnb.experiments._settings import Settings
+from hcnb.experiments import pipeline
+from hcnb.experiments.settings import Settings
+from hcnb.matrix import LossMatrix
 from tests.benchmarks.measuring import full_data, measured, megabytes
 from tests.parameters import params_of
 
@@ -21,7 +21,7 @@ TARGET_MB = 1000
 def checkpoint(data, params):
     """Every stage at 30,000 labels. Memory does not depend on the epochs, so there are 5."""
     settings = Settings("mnist", data.digest, 30000, epochs=5, sigma=1e-4, draws=7000, seed=0)
-    hcnb.risk_bounds(_pipeline.compute_record(data, settings, params)[0].matrix, m=30000)
+    hcnb.risk_bounds(pipeline.compute_record(data, settings, params)[0].matrix, m=30000)
 
 
 def worst_matrix(data, _):

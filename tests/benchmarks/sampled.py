@@ -13,8 +13,8 @@ import torch
 
 import hcnb
 from hcnb import experiments
-from hcnb._posterior.noise import LANES, Stream, lane_states, perturb
-from hcnb.experiments import _mlp
+from hcnb.experiments import mlp
+from hcnb.models.noise import LANES, Stream, lane_states, perturb
 from tests.benchmarks.measuring import full_data, plain_seconds_per_draw, show, timed
 from tests.parameters import params_of
 
@@ -55,7 +55,7 @@ def main():
     for name in TARGETS:
         params, data = params_of("paper", name, device="cpu"), full_data(name)
         if name == "mnist":
-            net = experiments.train_mlp(_mlp.build_mlp(), data, params.checkpoints[-1], params)
+            net = experiments.train_mlp(mlp.build_mlp(), data, params.checkpoints[-1], params)
         else:
             net = experiments.train_muscle(data, params.checkpoints[-1], params)
         rows.append(compare(name, net.model, net.train, data.full))

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import hcnb
-from hcnb import _files
-from hcnb._labels.requirements import Losses
-from hcnb.experiments._records import read_record
+from hcnb.experiments.records import read_record
+from hcnb.labels.requirements import Losses
+from hcnb.plumbing import files
 from tests.benchmarks.measuring import show
 
 AUDITS = 300
@@ -31,7 +31,7 @@ def rare_pool(seed=0):
 
 def recorded_pool(dataset):
     """The unlabelled points of a 10,000-label record, which says only where the network errs."""
-    (file,) = _files.RECORDS.glob(f"{dataset}_*_labels10000_*_draws7000_seed0.npz")
+    (file,) = files.RECORDS.glob(f"{dataset}_*_labels10000_*_draws7000_seed0.npz")
     pool = read_record(file).pool
     wrong = pool.wrong[~pool.labelled]
     return np.zeros(len(wrong), bool), pool.confidence[~pool.labelled], wrong

@@ -10,9 +10,9 @@ import time
 
 import torch
 
-from hcnb.experiments._studies import budgets
-from hcnb.experiments._studies.budgets import TRAINING
-from hcnb.experiments._studies.table import STUDIES
+from hcnb.experiments.studies import budgets
+from hcnb.experiments.studies.budgets import TRAINING
+from hcnb.experiments.studies.table import STUDIES
 from tests.benchmarks.measuring import full_data
 
 CANDIDATES = {

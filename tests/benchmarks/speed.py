@@ -12,7 +12,7 @@ import torch
 
 import hcnb
 from hcnb import experiments
-from hcnb.experiments import _mlp, _pipeline
+from hcnb.experiments import mlp, pipeline
 from tests.benchmarks.measuring import disagreements, full_data, plain_seconds_per_draw, show, timed
 from tests.parameters import params_of
 from tests.reference import dense_frank_wolfe, plain_margins
@@ -22,7 +22,7 @@ PLAIN_DRAWS, DENSE_ITERATIONS, WATCHED_POINTS = 8, 2000, 64
 
 
 def compare_loss_matrices(data, labels, params):
-    trained = experiments.train_mlp(_mlp.build_mlp(), data, labels, params)
+    trained = experiments.train_mlp(mlp.build_mlp(), data, labels, params)
     posterior = hcnb.fit_posterior(trained.model, trained.train, params.sigma)
     matrix, fast = timed(hcnb.loss_matrix, posterior, data.full, params.draws)
     margins, plain = plain_seconds_per_draw(
@@ -30,7 +30,7 @@ def compare_loss_matrices(data, labels, params):
     )
     losses = np.asarray(matrix)
     # A miss is likeliest just outside the points that flip, so those are checked on every draw.
-    distance = abs(_pipeline.predictions(trained.model, data.full).margins)
+    distance = abs(pipeline.predictions(trained.model, data.full).margins)
     distance[matrix._varying] = np.inf
     watched = np.argsort(distance)[:WATCHED_POINTS]
     near = plain_margins(posterior, [part[watched] for part in data.full], range(params.draws))

@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hcnb import _files
-from hcnb._run import plan, runner
-from hcnb._run.parts import make_jobs, only_matching
+from hcnb.plumbing import files
+from hcnb.run import plan, runner
+from hcnb.run.parts import make_jobs, only_matching
 from tests.benchmarks.measuring import timed
 
 TARGET = 1.7
@@ -28,7 +28,7 @@ def run_parts(folder, workers, **changes):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        cache, kept = folder / "cache", _files.default_output_dir() / "cache"
+        cache, kept = folder / "cache", files.default_output_dir() / "cache"
         shutil.copytree(kept, cache) if kept.is_dir() else cache.mkdir()
         run_parts(folder, workers=2, draws=1)
         measured = []

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb._bounds.bounds import GUARANTEES
-from hcnb._bounds.concentration import kl_upper, mean_upper
+from hcnb.bounds import GUARANTEES
+from hcnb.concentration import kl_upper, mean_upper
 from tests.bounds.strategies import problems
 from tests.bounds.test_matrix import packed
 from tests.reference import dense_frank_wolfe

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.special import rel_entr
 from scipy.stats import binom
 
-from hcnb._bounds.concentration import kl_upper, mean_upper
+from hcnb.concentration import kl_upper, mean_upper
 
 
 def test_reference_values():

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb._bounds import coreset as coreset_module
-from hcnb._bounds import matrix as matrix_module
-from hcnb._bounds.matrix import LossMatrix
+from hcnb import coreset as coreset_module
+from hcnb import matrix as matrix_module
+from hcnb.matrix import LossMatrix
 from tests.bounds.strategies import problems
 from tests.reference import dense_frank_wolfe
 

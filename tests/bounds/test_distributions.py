@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb._bounds.distributions import widen_to_ellipsoid, worst_case_mean
+from hcnb.distributions import widen_to_ellipsoid, worst_case_mean
 from tests.bounds.test_bounds import UNIT, guarantees
 from tests.bounds.test_matrix import packed
 

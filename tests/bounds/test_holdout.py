@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 import hcnb
-from hcnb._bounds.concentration import kl_upper, mean_upper
-from hcnb._bounds.matrix import LossMatrix
+from hcnb.concentration import kl_upper, mean_upper
+from hcnb.matrix import LossMatrix
 
 
 @pytest.mark.parametrize("kind", [bool, int])

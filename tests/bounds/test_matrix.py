@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb._bounds.matrix import LossMatrix, read_losses
+from hcnb.matrix import LossMatrix, read_losses
 from tests.bounds.strategies import problems
 
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb._bounds import rate
-from hcnb._bounds.rate import rate_constants as constants
+from hcnb import rate
+from hcnb.rate import rate_constants as constants
 from tests.bounds.strategies import problems
 
 RING = [[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 1], [1, 0, 0, 1]]

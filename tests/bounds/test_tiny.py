@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import special
 
 import hcnb
-from hcnb._bounds import tiny as module
+from hcnb import tiny as module
 
 
 def family(items=200, models=40, seed=0):

@@ -10,16 +10,16 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 
-from hcnb import _files
-from hcnb._run import plan
-from hcnb._run.notebooks import read_notebook
-from hcnb._run.parts import make_jobs
+from hcnb.plumbing import files
+from hcnb.run import plan
+from hcnb.run.notebooks import read_notebook
+from hcnb.run.parts import make_jobs
 from tests.run.harness import write
 
 # Runs each job's cells in this one process, since a kernel for each would take a minute.
 RUN_JOBS = """
-from hcnb._run import plan
-from hcnb._run.parts import make_jobs
+from hcnb.run import plan
+from hcnb.run.parts import make_jobs
 import matplotlib.pyplot as plt
 
 for job in make_jobs(plan.read_plan("narrow.yaml", {"output_dir": "scratch"})):
@@ -30,15 +30,15 @@ for job in make_jobs(plan.read_plan("narrow.yaml", {"output_dir": "scratch"})):
 
 
 def examples(page, heading):
-    text = (_files.SHIPPED / "docs" / page).read_text("utf-8")
+    text = (files.SHIPPED / "docs" / page).read_text("utf-8")
     section = text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     return re.findall(r"```\w+\n(.*?)```", section, re.S)
 
 
 def test_a_study_takes_one_entry_and_two_cells(tmp_path):
     entry, computing, drawing, grid = examples("contributing.md", "Adding a study")
-    shutil.copytree(_files.SHIPPED / "hcnb", tmp_path / "hcnb")
-    table = tmp_path / "hcnb" / "experiments" / "_studies" / "table.py"
+    shutil.copytree(files.SHIPPED / "hcnb", tmp_path / "hcnb")
+    table = tmp_path / "hcnb" / "experiments" / "studies" / "table.py"
     start = "\nSTUDIES = _by_name(\n"
     entry = entry.partition("...,\n")[2].removesuffix(")\n")
     table.write_text(table.read_text("utf-8").replace(start, start + entry), "utf-8")
@@ -51,7 +51,7 @@ def test_a_study_takes_one_entry_and_two_cells(tmp_path):
     nbformat.write(notebook, tmp_path / "notebooks" / "ablations.ipynb")
     (tmp_path / "narrow.yaml").write_text(grid)
 
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), _files.SHARED_CACHE: "cache"}
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), files.SHARED_CACHE: "cache"}
     command = [sys.executable, "-c", RUN_JOBS]
     jobs = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
     assert len(jobs) == 6 and "ablations-narrow-300-labels-delta=0.01" in jobs

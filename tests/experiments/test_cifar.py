@@ -10,9 +10,9 @@ import pytest
 from torchvision.datasets import CIFAR100
 
 from hcnb import experiments
-from hcnb.experiments import _data, _pipeline
-from hcnb.experiments._records import read_record
-from hcnb.experiments._studies import selection
+from hcnb.experiments import datasets, pipeline
+from hcnb.experiments.records import read_record
+from hcnb.experiments.studies import selection
 from tests.parameters import params_of
 
 ARCHIVE = "cifar-100-python.tar.gz"
@@ -77,23 +77,23 @@ def mirror(archives, serve, monkeypatch):
 
 
 def test_every_layout_and_order_gives_the_same_images(tiny_cifar, data_dir, mirror, tmp_path):
-    expected = _data.on_disk("cifar100", data_dir)
-    assert _data.on_disk("cifar100", tmp_path / "fetched") is None
-    assert _data.download("cifar100", tmp_path / "fetched").digest == expected.digest
+    expected = datasets.on_disk("cifar100", data_dir)
+    assert datasets.on_disk("cifar100", tmp_path / "fetched") is None
+    assert datasets.download("cifar100", tmp_path / "fetched").digest == expected.digest
     backwards = {k: array if k == "classes" else array[::-1] for k, array in tiny_cifar.items()}
     np.savez(tmp_path / "backwards.npz", **backwards)
     loose = unpacked(tmp_path / "loose", official_files(tiny_cifar))
     places = [tmp_path / "fetched", tmp_path / "fetched" / ARCHIVE, tmp_path / "backwards.npz"]
     before = set(tmp_path.rglob("*"))
     for place in (*places, loose, loose / "cifar-100-python"):
-        found = _data.on_disk("cifar100", place)
+        found = datasets.on_disk("cifar100", place)
         assert (found.digest, found.class_names) == (expected.digest, expected.class_names)
     assert set(tmp_path.rglob("*")) == before, "a read-only folder would not have worked"
 
 
 def test_the_images_and_labels_are_those_that_torchvision_reads(tiny_cifar, tmp_path):
     unpacked(tmp_path, official_files(tiny_cifar))
-    theirs, ours = CIFAR100(tmp_path, train=False), _data.on_disk("cifar100", tmp_path)
+    theirs, ours = CIFAR100(tmp_path, train=False), datasets.on_disk("cifar100", tmp_path)
     pairs = [(theirs.data, theirs.targets), (ours.images[130:], ours.classes[130:])]
     first, second = ({(x.tobytes(), y) for x, y in zip(*pair, strict=True)} for pair in pairs)
     assert first == second and ours.class_names == theirs.classes
@@ -108,7 +108,7 @@ def test_a_pickle_without_the_official_checksum_is_never_run(tiny_cifar, tmp_pat
     with pytest.raises(
         ValueError, match=r"cifar-100-python is damaged.*'train' lacks the official"
     ):
-        _data.on_disk("cifar100", tmp_path)
+        datasets.on_disk("cifar100", tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -116,19 +116,19 @@ def test_a_pickle_without_the_official_checksum_is_never_run(tiny_cifar, tmp_pat
 def test_a_failed_download_is_named_and_leaves_nothing(fault, mirror, tmp_path):
     mirror[ARCHIVE] = fault
     with pytest.raises(OSError, match=rf"CIFAR-100 .* by hand, put {ARCHIVE}.*cifar100\.npz"):
-        _data.download("cifar100", tmp_path)
+        datasets.download("cifar100", tmp_path)
     assert list(tmp_path.iterdir()) == []
     mirror.clear()
-    assert len(_data.download("cifar100", tmp_path).images) == 150
+    assert len(datasets.download("cifar100", tmp_path).images) == 150
 
 
 def test_a_wrong_file_is_named(archives, tiny_cifar, tmp_path):
     (tmp_path / ARCHIVE).write_bytes(archives[ARCHIVE][:-9000])
     with pytest.raises(ValueError, match=f"{ARCHIVE} is damaged"):
-        _data.on_disk("cifar100", tmp_path)
+        datasets.on_disk("cifar100", tmp_path)
     np.savez(tmp_path / "cifar100.npz", **tiny_cifar | {"y_test": np.full((20, 1), 100)})
     with pytest.raises(ValueError, match="y_test must be 20 classes from 0 to 99"):
-        _data.on_disk("cifar100", tmp_path)
+        datasets.on_disk("cifar100", tmp_path)
 
 
 @pytest.fixture
@@ -138,10 +138,10 @@ def params(data_dir, tmp_path):
 
 
 def test_the_gpu_profile_takes_a_step_on_the_cpu(params):
-    data = _data.on_disk("cifar100", params.data_dir)
+    data = datasets.on_disk("cifar100", params.data_dir)
     trained = experiments.train_muscle(data, 8, params, **vars(params.recipe))
     assert params.recipe.network == "13-layer" and trained.history.notna().all(axis=None)
-    assert np.isfinite(_pipeline.predictions(trained.model, trained.train).margins).all()
+    assert np.isfinite(pipeline.predictions(trained.model, trained.train).margins).all()
 
 
 def test_a_checkpoint_and_its_control_get_records_of_their_own(params):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from hcnb import _files
-from hcnb._posterior.noise import Stream, generator
-from hcnb.experiments import _mlp as mlp
+from hcnb.experiments import mlp as mlp
+from hcnb.models.noise import Stream, generator
+from hcnb.plumbing import files
 from tests.posterior.models import points, relu_network
 
 
@@ -37,14 +37,14 @@ def test_training_is_sgd_with_momentum():
             optimiser.zero_grad()
             nn.BCEWithLogitsLoss()(expected(inputs[batch])[:, 0], labels[batch].float()).backward()
             optimiser.step()
-    mlp.train(model, (inputs, labels), 3, 5, _files.Snapshot())
+    mlp.train(model, (inputs, labels), 3, 5, files.Snapshot())
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_interrupted_training_resumes_to_the_same_weights(monkeypatch, tmp_path):
-    monkeypatch.setattr(_files, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(files, "SNAPSHOT_SECONDS", 0)
     initial, data, steps = relu_network(1), points(200), []
-    expected = mlp.train(copy.deepcopy(initial), data, 6, 0, _files.Snapshot())
+    expected = mlp.train(copy.deepcopy(initial), data, 6, 0, files.Snapshot())
 
     def count_and_interrupt(*_):
         steps.append(1)
@@ -52,7 +52,7 @@ def test_interrupted_training_resumes_to_the_same_weights(monkeypatch, tmp_path)
             raise KeyboardInterrupt
 
     initial.register_forward_hook(count_and_interrupt)
-    snapshot = _files.Snapshot(tmp_path / "network.npz")
+    snapshot = files.Snapshot(tmp_path / "network.npz")
     with pytest.raises(KeyboardInterrupt):
         mlp.train(copy.deepcopy(initial), data, 6, 0, snapshot)
     resumed = mlp.train(initial, data, 6, 0, snapshot)

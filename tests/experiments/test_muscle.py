@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hcnb.experiments import _muscle as muscle
-from hcnb.experiments._muscle import distorted, weak_view
-from hcnb.experiments._settings import PROFILES
+from hcnb.experiments import muscle as muscle
+from hcnb.experiments.muscle import distorted, weak_view
+from hcnb.experiments.settings import PROFILES
 from tests.notebooks.cells import definitions
 
 ln = math.log

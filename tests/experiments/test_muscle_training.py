@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from hcnb import _files
-from hcnb.experiments import _muscle
-from hcnb.experiments._muscle import initial_convnet
-from hcnb.experiments._settings import PROFILES
+from hcnb.experiments import muscle
+from hcnb.experiments.muscle import initial_convnet
+from hcnb.experiments.settings import PROFILES
+from hcnb.plumbing import files
 
 TINY = {"epochs": 2, "labelled_batch": 4, "unlabelled_batch": 4, "cutout": 4, "threshold": 0.0}
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -19,8 +19,8 @@ def trained(recipe, snapshot=None, size=16, device="cpu"):
     source = torch.Generator().manual_seed(0)
     images, labels = torch.randn(12, size, size, 3, generator=source), torch.arange(8) % 3
     model = initial_convnet(recipe.network, 3, 3, seed=0).to(device)
-    snapshot = snapshot or _files.Snapshot()
-    history = _muscle.train(model, (images[:8], labels), images, recipe, 0, snapshot)
+    snapshot = snapshot or files.Snapshot()
+    history = muscle.train(model, (images[:8], labels), images, recipe, 0, snapshot)
     return model, history
 
 
@@ -32,7 +32,7 @@ def same_weights(first, second):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 @pytest.mark.parametrize("profile", PROFILES)
 def test_interrupted_training_resumes_to_the_same_weights(profile, device, monkeypatch, tmp_path):
-    recipe, real, steps = replace(PROFILES[profile], **TINY), _muscle._terms, []
+    recipe, real, steps = replace(PROFILES[profile], **TINY), muscle._terms, []
     expected, expected_history = trained(recipe, device=device)
 
     def count_and_interrupt(*arguments):
@@ -41,9 +41,9 @@ def test_interrupted_training_resumes_to_the_same_weights(profile, device, monke
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(_files, "SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr(_muscle, "_terms", count_and_interrupt)
-    snapshot = _files.Snapshot(tmp_path / "network.npz")
+    monkeypatch.setattr(files, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(muscle, "_terms", count_and_interrupt)
+    snapshot = files.Snapshot(tmp_path / "network.npz")
     with pytest.raises(KeyboardInterrupt):
         trained(recipe, snapshot, device=device)
     resumed, history = trained(recipe, snapshot, device=device)
@@ -74,17 +74,17 @@ def test_the_control_sees_no_unlabelled_image():
     model = initial_convnet("small", 3, 2, seed=0)
     labelled = torch.randn(4, 16, 16, 3), torch.arange(4) % 2
     poisoned = torch.full((40, 16, 16, 3), torch.nan)
-    history = _muscle.train(model, labelled, poisoned, recipe, 0, _files.Snapshot())
+    history = muscle.train(model, labelled, poisoned, recipe, 0, files.Snapshot())
     assert history[-1, 0] < history[0, 0] and not history[:, 1:].any()
     with pytest.raises(ValueError, match="diverged at step 0"):
         recipe = replace(recipe, consistency_weight=1.0)
-        _muscle.train(model, labelled, poisoned, recipe, 0, _files.Snapshot())
+        muscle.train(model, labelled, poisoned, recipe, 0, files.Snapshot())
 
 
 def test_the_teacher_is_a_moving_average():
     teacher, student = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
     nn.init.constant_(student.weight, 11), student.running_mean.fill_(5)
-    _muscle._update_teacher(teacher, student, decay=0.9)
+    muscle._update_teacher(teacher, student, decay=0.9)
     assert [teacher.weight.item(), teacher.running_mean.item()] == pytest.approx([2, 0.5])
 
 
@@ -93,7 +93,7 @@ def test_without_muon_the_step_is_nesterov_sgd():
     theirs, momentum = nn.Parameter(copy.deepcopy(ours)), torch.zeros_like(ours)
     sgd = torch.optim.SGD([theirs], 0.2, momentum=0.9, weight_decay=2e-4, nesterov=True)
     for gradient in torch.randn(4, *ours.shape):
-        _muscle.descend(ours, gradient, momentum, recipe, lr_scale=1)
+        muscle.descend(ours, gradient, momentum, recipe, lr_scale=1)
         theirs.grad = gradient
         sgd.step()
     torch.testing.assert_close(ours, theirs.detach())
@@ -103,7 +103,7 @@ def test_without_muon_the_step_is_nesterov_sgd():
 def test_orthogonalising_keeps_the_singular_vectors(shape):
     matrix = torch.randn(shape)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    inner = left.T @ _muscle.orthogonalised(matrix) @ right.T
+    inner = left.T @ muscle.orthogonalised(matrix) @ right.T
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-4, rtol=0)
     assert (abs(inner.diag() - 1) < 0.35).all()
 
@@ -125,6 +125,6 @@ def test_a_gpu_trains_like_the_cpu():
 def test_the_large_network_in_bfloat16_gives_nearly_the_logits_of_float32():
     model = initial_convnet("13-layer", 3, 100, seed=0).cuda().eval()
     images = torch.randn(8, 32, 32, 3, device="cuda")
-    found = _muscle._logits(model, images, PROFILES["gpu"])
+    found = muscle._logits(model, images, PROFILES["gpu"])
     assert found.dtype == torch.float32
     torch.testing.assert_close(found, model(images), rtol=0, atol=5e-3)

@@ -8,7 +8,7 @@ from torch import nn
 
 import hcnb
 from hcnb import experiments
-from hcnb.experiments import _mlp
+from hcnb.experiments import mlp
 
 X = np.random.default_rng(0).normal(size=(120, 3))
 Y = (X[:, 0] > 0) + (X[:, 1] > 0) * 1
@@ -44,7 +44,7 @@ def sweep(params, data=SPLITS):
 def test_it_is_the_obvious_loop_with_records(params):
     runs = sweep(params)
     for run in runs.itertuples():
-        rows = _mlp.nested_subset(80, run.labels, 0)
+        rows = mlp.nested_subset(80, run.labels, 0)
         points = torch.tensor(X[rows]).float(), torch.tensor(Y[rows])
         torch.manual_seed(0)
         train(model := Net(), *points)

@@ -13,9 +13,9 @@ from torch import nn
 
 import hcnb
 from hcnb import experiments
-from hcnb._posterior._models.replica import Replica
-from hcnb.experiments import _data, _mlp, _pipeline
-from hcnb.experiments._cache import stage
+from hcnb.experiments import datasets, mlp, pipeline
+from hcnb.experiments.cache import stage
+from hcnb.models.replica import Replica
 from tests.parameters import params_of
 
 
@@ -44,8 +44,8 @@ def test_a_record_is_written_then_used_unless_recompute_is_set(params):
 def test_each_stage_is_cached_under_its_own_inputs(params, monkeypatch):
     params = replace(params, recompute=True)
     first = run(params)
-    forbid(monkeypatch, _mlp, "_step")
-    forbid(monkeypatch, _pipeline, "diagonal_hessian")
+    forbid(monkeypatch, mlp, "_step")
+    forbid(monkeypatch, pipeline, "diagonal_hessian")
     assert run(params, sigma=0.02).varying > first.varying
     forbid(monkeypatch, Replica, "set_weights")
     assert run(params, delta=0.001).direct > first.direct
@@ -59,9 +59,9 @@ def test_other_settings_are_not_served_from_the_cache(params, change):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_another_label_rule_is_retrained(recompute, params, monkeypatch):
-    first, usual = run(params, recompute=recompute), _data.Images.full.func
+    first, usual = run(params, recompute=recompute), datasets.Images.full.func
     parity = property(lambda data: (usual(data)[0], data.classes.astype(np.int64) % 2))
-    monkeypatch.setattr(_data.Images, "full", parity)
+    monkeypatch.setattr(datasets.Images, "full", parity)
     other = run(params, recompute=recompute)
     assert other.source == "computed" and other.data_digest != first.data_digest
     assert other.largest_hessian != first.largest_hessian
@@ -85,8 +85,8 @@ experiments.train_mlp(nn.Linear(784, 1), experiments.load_data("mnist-5k"), 9, p
         return len([*tmp_path.glob("cache/network-*")])
 
     assert networks_after_editing() == 1
-    assert networks_after_editing("experiments/_figures.py", "_run/runner.py") == 1
-    assert networks_after_editing("experiments/_mlp.py") == 2
+    assert networks_after_editing("experiments/figures.py", "run/runner.py") == 1
+    assert networks_after_editing("experiments/mlp.py") == 2
 
 
 def test_a_readers_own_layer_is_never_served_from_the_cache(params):
@@ -106,7 +106,7 @@ def test_a_cache_cut_short_is_computed_again(params):
 
 
 def test_the_committed_records_need_no_data_and_never_stand_in_for_other_data(params, monkeypatch):
-    forbid(monkeypatch, _data, "download")
+    forbid(monkeypatch, datasets, "download")
     paper = replace(params, checkpoints=(500,), epochs=120, draws=7000)
     found = run(paper, data_dir=None)
     assert (found.source, found.matrix.shape) == ("recorded", (70000, 7000))
@@ -116,8 +116,8 @@ def test_the_committed_records_need_no_data_and_never_stand_in_for_other_data(pa
 
 def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="device='cuda:99' is not allowed"):
-        _pipeline.pick_device("cuda:99")
-    assert _pipeline.pick_device("auto").type == ("cuda" if torch.cuda.is_available() else "cpu")
+        pipeline.pick_device("cuda:99")
+    assert pipeline.pick_device("auto").type == ("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def test_a_stage_follows_the_subpackages_of_its_code(tmp_path):

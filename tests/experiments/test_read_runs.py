@@ -10,7 +10,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import hcnb
-from hcnb import _files, experiments
+from hcnb import experiments
+from hcnb.plumbing import files
 from tests.parameters import params_of
 
 HERE = Path(__file__).parent
@@ -53,7 +54,7 @@ def test_every_version_opens():
 
 
 def test_every_committed_record_opens():
-    assert all(hcnb.load(file).settings.stem in file.name for file in _files.RECORDS.iterdir())
+    assert all(hcnb.load(file).settings.stem in file.name for file in files.RECORDS.iterdir())
 
 
 def test_two_runs_on_the_embedded_digits_end_in_one_table_and_one_figure(tmp_path):
@@ -76,7 +77,7 @@ def test_two_runs_on_the_embedded_digits_end_in_one_table_and_one_figure(tmp_pat
 def test_a_sweep_from_a_committed_record_is_read_but_is_not_progress(tmp_path, monkeypatch):
     params = params_of("default", "cifar100", output_dir=tmp_path / "a", checkpoints=[500])
     swept = experiments.sweep(params)
-    monkeypatch.setattr(_files, "RECORDS", tmp_path / "gone")
+    monkeypatch.setattr(files, "RECORDS", tmp_path / "gone")
     table = experiments.read_runs(tmp_path)
     assert (table.folder.tolist(), table.direct.tolist()) == (["a"], swept.direct.tolist())
     assert not (params.output_dir / "records").exists()
@@ -91,7 +92,7 @@ def test_a_new_record_names_its_commit_and_its_processor(tmp_path):
     params = params_of("default", "mnist", output_dir=tmp_path, checkpoints=[10], epochs=1, draws=1)
     experiments.sweep(params)
     (record,) = map(hcnb.load, tmp_path.glob("runs/*"))
-    expected = "[0-9a-f]{40}(, edited)?" if (_files.SHIPPED / ".git").exists() else "unknown"
+    expected = "[0-9a-f]{40}(, edited)?" if (files.SHIPPED / ".git").exists() else "unknown"
     assert re.fullmatch(expected, record.environment["commit"])
     assert record.environment["processor"] not in ("", record.environment["device"])
 

@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 
 import hcnb
-from hcnb import _files, experiments
-from hcnb._bounds.bounds import RISKS
-from hcnb._files import Snapshot, atomic_write, read_arrays, write_arrays
-from hcnb.experiments import _records, _replays
-from hcnb.experiments._records import read_record
-from hcnb.experiments._settings import RecordKey, Settings, Variant
-from hcnb.experiments._studies import active
-from hcnb.experiments._studies.lookup import paper_settings, with_recorded_seeds
-from hcnb.experiments._studies.rows import Found
-from hcnb.experiments._studies.table import PAPER_SCALE
+from hcnb import experiments
+from hcnb.bounds import RISKS
+from hcnb.experiments import records, replays
+from hcnb.experiments.records import read_record
+from hcnb.experiments.settings import RecordKey, Settings, Variant
+from hcnb.experiments.studies import active
+from hcnb.experiments.studies.lookup import paper_settings, with_recorded_seeds
+from hcnb.experiments.studies.rows import Found
+from hcnb.experiments.studies.table import PAPER_SCALE
+from hcnb.plumbing import files
+from hcnb.plumbing.files import Snapshot, atomic_write, read_arrays, write_arrays
 from tests.parameters import params_of
 
 # Each was written by the release that began its version, and is never regenerated.
@@ -47,15 +48,15 @@ def test_a_users_version_1_record_is_used_and_the_shipped_pool_fills_in(tmp_path
     params = replace(params_of("default", "mnist"), output_dir=tmp_path)
     run = RecordKey(paper_settings("mnist")[2])
     name = run.file_name
-    arrays = read_arrays(_files.RECORDS / name)
+    arrays = read_arrays(files.RECORDS / name)
     header = json.loads(arrays["header"].item()) | {"version": 1, "environment": {"mine": "yes"}}
     del header["settings"]["recipe"]
     old = {key: arrays[key] for key in read_arrays(VERSION_1)} | {"header": json.dumps(header)}
     write_arrays(tmp_path / "records" / name, old)
-    assert _records.read_stored(_records.stored_files(run, tmp_path)[0], run).environment == {
+    assert records.read_stored(records.stored_files(run, tmp_path)[0], run).environment == {
         "mine": "yes"
     }
-    assert _replays.paper_pool("mnist", params).labelled.sum() == 10000
+    assert replays.paper_pool("mnist", params).labelled.sum() == 10000
 
 
 def test_a_record_survives_writing(tmp_path):
@@ -108,8 +109,8 @@ def test_any_edit_to_a_record_is_refused(tmp_path):
 
 
 def test_every_committed_record_has_a_checksum():
-    files = list(_files.RECORDS.glob("*.npz"))
-    assert files and all("checksum" in read_arrays(file) and read_record(file) for file in files)
+    paths = list(files.RECORDS.glob("*.npz"))
+    assert paths and all("checksum" in read_arrays(file) and read_record(file) for file in paths)
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -136,7 +137,7 @@ def test_a_version_1_study_opens_whole(tmp_path):
     name = "mnist_00000000_labels60_epochs2_sigma0.01_draws8_seed0_active.json"
     (tmp_path / "records").mkdir()
     shutil.copy(VERSION_1.with_name("study-v1.json"), tmp_path / "records" / name)
-    found = _records.read_stored(tmp_path / "records" / name, RecordKey(settings, "active"))
+    found = records.read_stored(tmp_path / "records" / name, RecordKey(settings, "active"))
     (row,) = active.rows([Found(found, "recorded")], SimpleNamespace(delta=0.05))
     assert (row["strategy"], row["error"], row["bound"]) == ("coreset", 0.25, 0.25)
 
@@ -153,10 +154,10 @@ def test_the_committed_results_follow_from_the_committed_records(tmp_path):
     params = replace(params_of("default", "mnist"), output_dir=tmp_path)
     for dataset in ("mnist", "cifar100"):
         experiments.paper_scale(dataset, params, all_seeds=True)
-    files = list((tmp_path / "results").iterdir())
-    assert len(files) == 24  # two data sets, four checkpoints and three seeds
-    for file in files:
-        committed = _files.SHIPPED / "outputs" / "results" / file.name
+    paths = list((tmp_path / "results").iterdir())
+    assert len(paths) == 24  # two data sets, four checkpoints and three seeds
+    for file in paths:
+        committed = files.SHIPPED / "outputs" / "results" / file.name
         ours, theirs = (json.loads(path.read_text()) for path in (file, committed))
         assert (ours["format"], ours["version"]) == ("hcnb-result", 2)
         for name in RISKS:
@@ -175,7 +176,7 @@ def test_the_manuals_table_of_controls_follows_from_the_committed_records(tmp_pa
 
 def test_a_seed_joins_figure_1_only_once_it_has_all_four_records(tmp_path, monkeypatch):
     params = replace(params_of("default", "mnist"), output_dir=tmp_path)
-    monkeypatch.setattr(_files, "RECORDS", tmp_path / "none")
+    monkeypatch.setattr(files, "RECORDS", tmp_path / "none")
     (tmp_path / "records").mkdir()
     keys = list(PAPER_SCALE["mnist"].record_keys(paper_settings("mnist")[0].data_digest))
     for key in keys[:4] + keys[5:]:

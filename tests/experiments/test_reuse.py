@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb import _files, experiments
-from hcnb._run.notebooks import Notebook
-from hcnb.experiments import _reuse
-from hcnb.experiments._namespace import Cell
+from hcnb import experiments
+from hcnb.experiments import reuse
+from hcnb.experiments.namespace import Cell
+from hcnb.plumbing import files
+from hcnb.run.notebooks import Notebook
 
 X = np.random.default_rng(0).normal(size=(60, 1))
 Y = (X[:, 0] > 0).astype(int)
@@ -39,7 +40,7 @@ def kernel(tmp_path, monkeypatch):
     """`kernel(**own)` starts afresh, as a new process would, with these parameters of its own."""
 
     def kernel(**own):
-        _reuse._calls_so_far.clear()
+        reuse._calls_so_far.clear()
         cell = "# Parameters\n" + "".join(f"{name} = None\n" for name in own)
         kernel.globals = {"In": ["", cell], "draws": 3, "output_dir": tmp_path, **own}
         return experiments.parameters("mine", kernel.globals)
@@ -137,7 +138,7 @@ def test_the_calls_of_a_loop_with_no_key_each_keep_a_record(kernel):
 def test_in_jupyter_a_cell_that_is_run_again_replaces_only_its_own_record(kernel, monkeypatch):
     for execution, (cell, sign) in enumerate([("a", 1), ("b", 1), ("b", -1)]):
         params = kernel()  # even after a restart
-        monkeypatch.setattr(_reuse, "running_cell", partial(Cell, "same code", execution, cell))
+        monkeypatch.setattr(reuse, "running_cell", partial(Cell, "same code", execution, cell))
         monkeypatch.setenv("SIGN", str(sign))
         sweep(params)
     assert sorted(experiments.read_runs(params.output_dir).error) == [0, 1]
@@ -145,10 +146,10 @@ def test_in_jupyter_a_cell_that_is_run_again_replaces_only_its_own_record(kernel
 
 def test_a_part_hands_its_result_only_to_the_same_call(kernel, monkeypatch, tmp_path):
     (tmp_path / "run").mkdir()
-    monkeypatch.setenv(_files.RUN_FOLDER, str(tmp_path / "run"))
+    monkeypatch.setenv(files.RUN_FOLDER, str(tmp_path / "run"))
 
     def in_a_new_job(source):
-        monkeypatch.setattr(_reuse, "running_cell", partial(Cell, source, 1, None))
+        monkeypatch.setattr(reuse, "running_cell", partial(Cell, source, 1, None))
         return sweep(kernel())
 
     assert in_a_new_job("tagged").error == 0

@@ -10,15 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb import _files, experiments
-from hcnb._run.notebooks import Notebook
-from hcnb._run.parts import make_jobs
-from hcnb._run.plan import read_plan
-from hcnb.experiments import _data, _mlp, _pipeline
-from hcnb.experiments._settings import Settings, Variant
-from hcnb.experiments._studies import active, baseline, budgets, selection
-from hcnb.experiments._studies.coreset_rule import pick_by_coreset
-from hcnb.experiments._studies.table import ABLATIONS, STUDIES
+from hcnb import experiments
+from hcnb.experiments import datasets, mlp, pipeline
+from hcnb.experiments.settings import Settings, Variant
+from hcnb.experiments.studies import active, baseline, budgets, selection
+from hcnb.experiments.studies.coreset_rule import pick_by_coreset
+from hcnb.experiments.studies.table import ABLATIONS, STUDIES
+from hcnb.plumbing import files
+from hcnb.run.notebooks import Notebook
+from hcnb.run.parts import make_jobs
+from hcnb.run.plan import read_plan
 from tests.notebooks.cells import definitions
 from tests.parameters import params_of
 from tests.posterior.models import points, relu_network
@@ -72,8 +73,8 @@ def test_only_the_notebooks_own_call_gets_a_committed_record(read, data_dir, mon
         return {"kind": "mine"}
 
     data = experiments.load_data("mnist", read(data_dir=data_dir))
-    monkeypatch.setattr(_data, "on_disk", lambda *_: data)
-    monkeypatch.setitem(vars(data), "digest", _data.official_digest("mnist"))
+    monkeypatch.setattr(datasets, "on_disk", lambda *_: data)
+    monkeypatch.setitem(vars(data), "digest", datasets.official_digest("mnist"))
     train_family.__qualname__ = "train_family"
     calls = [(train_family, "v1"), (train_family, "v2"), (train_family, None), (another, "v1")]
     params = read(study="family")
@@ -95,14 +96,14 @@ def test_a_variant_reshapes_the_network_and_the_sample(small):
     data = experiments.load_data("mnist", params := small("m"))
     settings = Settings("mnist", data.digest, 60, 2, 1e-4, 8, 0)
     plain, same, batched, narrow, test = (
-        _pipeline.compute_record(data, replace(settings, variant=variant), params)[0]
+        pipeline.compute_record(data, replace(settings, variant=variant), params)[0]
         for variant in (None, Variant(), Variant(batch=7), Variant(2, 30), Variant(points="test"))
     )
     assert len({record.network["largest_hessian"] for record in (plain, batched, narrow)}) == 3
     assert np.array_equal(plain.matrix, same.matrix) and same.pool is None
     assert np.array_equal(test.matrix, np.asarray(plain.matrix)[200:])
     assert test.network["error"] == plain.network["test_error"]
-    model = _pipeline.train_checkpoint(data, narrow.settings, params).model
+    model = pipeline.train_checkpoint(data, narrow.settings, params).model
     assert [len(layer.bias) for layer in model[::2]] == [30, 30, 1]
 
 
@@ -153,7 +154,7 @@ def test_the_coreset_rule_fills_its_batch_from_the_rows_that_have_a_loss(seed, c
 
 
 def test_the_notebook_shows_the_rule_that_the_budgets_study_runs(monkeypatch):
-    monkeypatch.setattr(_mlp, "build_mlp", partial(_mlp.build_mlp, 1, 20))
+    monkeypatch.setattr(mlp, "build_mlp", partial(mlp.build_mlp, 1, 20))
     x, y = experiments.load_data("mnist-5k").full
     settings = replace(next(STUDIES["budgets"].runs("digest")), epochs=2)
     learner = budgets.Learner(x, settings, torch.device("cpu"))
@@ -168,12 +169,12 @@ def test_the_notebook_shows_the_rule_that_the_budgets_study_runs(monkeypatch):
 
 def test_active_learning_buys_new_training_labels_at_equal_counts(small, monkeypatch):
     monkeypatch.setattr(active, "_ROUNDS", 2)
-    seen, select = [], _pipeline.labelled_points
-    monkeypatch.setattr(_pipeline, "labelled_points", lambda *a: seen.append(a[2]) or select(*a))
+    seen, select = [], pipeline.labelled_points
+    monkeypatch.setattr(pipeline, "labelled_points", lambda *a: seen.append(a[2]) or select(*a))
     rounds = experiments.study("active", small("active", draws=40))
     assert rounds.labels.tolist() == [len({*each}) for each in seen] == [6, 33, 60] * 3
     assert max(map(max, seen)) < 200, "a label of the test split was bought"
-    assert seen[0] == seen[3] == seen[6] == seen[2][:6] == _mlp.nested_subset(200, 6, 0).tolist()
+    assert seen[0] == seen[3] == seen[6] == seen[2][:6] == mlp.nested_subset(200, 6, 0).tolist()
     assert len({(*each,) for each in seen[2::3]}) == 3 and 0 < rounds.picked[0] <= 27
     # The audit of so small a pool reads every label, so its bound is the error.
     assert rounds.bound.tolist() == pytest.approx(rounds.error.tolist(), abs=2e-4)
@@ -188,14 +189,14 @@ def test_the_long_run_starts_with_the_draws_of_figure_1(read):
 
 
 def test_a_missing_record_is_named_and_never_downloaded_for_the_claims(read, monkeypatch, tmp_path):
-    monkeypatch.setattr(_files, "RECORDS", tmp_path)
-    monkeypatch.delattr(_data, "download")
+    monkeypatch.setattr(files, "RECORDS", tmp_path)
+    monkeypatch.delattr(datasets, "download")
     with pytest.raises(OSError, match=r"labels1000.* is missing: `hcnb run paper` makes it"):
         experiments.study("active", read(), recorded=True)
 
 
 def test_each_rule_spends_each_budget_and_the_target_run_ends(small, monkeypatch):
-    monkeypatch.setattr(_mlp, "build_mlp", partial(_mlp.build_mlp, 1, 20))
+    monkeypatch.setattr(mlp, "build_mlp", partial(mlp.build_mlp, 1, 20))
     runs = experiments.study("budgets", params := small("budgets"))
     fixed, (aimed,) = runs[runs.target.isna()], runs[runs.target.notna()].itertuples()
     assert fixed.labels.tolist() == [6, 20, 60] * 3 and fixed.error.nunique() > 3

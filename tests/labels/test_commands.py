@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 import hcnb
-from hcnb._labels import sheets
-from hcnb._run import cli
+from hcnb import cli
+from hcnb.labels import sheets
 
 POOL = (
     "id,prediction,confidence\n007,cat,0.9\n7,dog,0.55\n1e5,NA,0.7\n=1+1,3,0.8\n-5,cat,0.6\n"
@@ -170,7 +170,7 @@ def test_batches_added_at_once_are_all_kept(audit):
 
 
 def test_it_loads_neither_torch_nor_dask(audit):
-    program = "import sys, hcnb; from hcnb._run import cli; cli.main(['audit', 'status', 'state'])"
+    program = "import sys, hcnb; from hcnb import cli; cli.main(['audit', 'status', 'state'])"
     program += "; hcnb.label_pool; print({'torch', 'dask'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("set()\n")
 

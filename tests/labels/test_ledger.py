@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import hcnb
-from hcnb import _files
-from hcnb._labels import items
-from hcnb._labels.items import Items
+from hcnb.labels import items
+from hcnb.labels.items import Items
+from hcnb.plumbing import files
 
 SIZE = 24
 CLASSES = ["cat", "dog"]
@@ -246,7 +246,7 @@ JSON = st.recursive(
 
 @given(JSON)
 def test_a_document_written_in_pieces_has_the_plain_text_and_checksum(value):
-    text = _files.dump_document("kind", 1, {"value": value}, None)
+    text = files.dump_document("kind", 1, {"value": value}, None)
     plain = json.loads(
         json.dumps({"format": "kind", "version": 1, "value": value}), parse_int=float
     )

@@ -12,13 +12,13 @@ import pandas as pd
 import pytest
 
 import hcnb
-from hcnb._run import cli
+from hcnb import cli
 from tests.benchmarks.sequential import rare_pool
 
 PAGE = (Path(__file__).parents[2] / "docs" / "few-labels.md").read_text("utf-8")
 KILLED_WHILE_SAVING = """
 import os, signal, sys
-from hcnb._run import cli
+from hcnb import cli
 os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 cli.main(sys.argv[1:])
 """

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hcnb
-from hcnb._run import cli
+from hcnb import cli
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "version-1" / "expected.json").read_text())

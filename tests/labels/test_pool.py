@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import hcnb
-from hcnb._labels import rounds
-from hcnb._labels.plan import AuditPlan
-from hcnb._labels.sequential import Sample
+from hcnb.labels import rounds
+from hcnb.labels.plan import AuditPlan
+from hcnb.labels.sequential import Sample
 
 SIZE = 3000
 X = np.random.default_rng(0).normal(size=(SIZE, 8))

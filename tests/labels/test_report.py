@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import hcnb
-from hcnb._labels import report
-from hcnb._run import cli
+from hcnb import cli
+from hcnb.labels import report
 
 MARKUP = '<script>alert("$x")</script>'
 

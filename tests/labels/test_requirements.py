@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 import hcnb
-from hcnb._labels import requirements, weights
-from hcnb._labels.order import Order
-from hcnb._labels.requirements import ROW_TYPES, SIGNS, Counts, Group, Losses, costs_of
+from hcnb.labels import requirements, weights
+from hcnb.labels.order import Order
+from hcnb.labels.requirements import ROW_TYPES, SIGNS, Counts, Group, Losses, costs_of
 
 METRICS = ["precision", "recall", "f1", "fpr"]
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hcnb._labels.order import Order
-from hcnb._labels.sequential import Bets, Sample
+from hcnb.labels.order import Order
+from hcnb.labels.sequential import Bets, Sample
 
 BETS = Bets((0.9, 0.6, 0.3, 0.1), (0.3, 0.3, 0.3, 0.1))
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import hypergeom, norm
 
-from hcnb._labels.strata import Stratum, _hypergeometric, max_errors
+from hcnb.labels.strata import Stratum, _hypergeometric, max_errors
 
 
 def chances(points, labels):
@@ -48,7 +48,7 @@ def test_the_search_matches_on_a_larger_pool(errors):
 
 @given(strata(), strata())
 def test_a_coarse_search_only_rounds_up(first, second):
-    with patch("hcnb._labels.strata._RESOLUTION", 10):
+    with patch("hcnb.labels.strata._RESOLUTION", 10):
         excess = max_errors([first, second], 0.05) - obvious_bound(first, second, 0.05)
     assert 0 <= excess <= (first.points + second.points) // 10
 

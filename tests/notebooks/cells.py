@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from hcnb._run.notebooks import read_notebook
+from hcnb.run.notebooks import read_notebook
 
 
 def definitions(notebook, tag, **libraries):

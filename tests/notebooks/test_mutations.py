@@ -4,9 +4,8 @@ import math
 
 import pytest
 
-from hcnb import uniform
-from hcnb._bounds import bounds
-from hcnb._run.notebooks import Notebook, read_notebook
+from hcnb import bounds, uniform
+from hcnb.run.notebooks import Notebook, read_notebook
 
 # By name: the check that catches it, and the function to replace, given the real one.
 MUTATIONS = {

@@ -10,11 +10,11 @@ import papermill
 import pytest
 from scipy import stats
 
-from hcnb import _files
-from hcnb._run.notebooks import Notebook, read_notebook
+from hcnb.plumbing import files
+from hcnb.run.notebooks import Notebook, read_notebook
 from tests.notebooks.cells import definitions
 
-NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
+NOTEBOOKS = sorted(files.NOTEBOOKS.glob("*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -27,7 +27,7 @@ def test_a_notebook_touches_no_private_name(path):
 
 def test_the_saved_verdicts_are_those_that_the_notebook_shows():
     verdict = "(?:reproduces|in part|does not|proved|untested|depends on the network)"
-    page = (_files.SHIPPED / "outputs" / "claims.md").read_text("utf-8")
+    page = (files.SHIPPED / "outputs" / "claims.md").read_text("utf-8")
     saved = re.findall(rf"^\|.* \| ([^|]*) \| ({verdict}) \|$", page, re.M)
     assert len(saved) > 40 and all(len(fails_if) > 10 for fails_if, _ in saved)
     code = [cell for cell in read_notebook("ablations").cells if cell.cell_type == "code"]
@@ -51,9 +51,9 @@ def test_nbval_fails_when_a_bound_moves(tmp_path):
     notebook = read_notebook("mnist")
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     table = next(cell for cell in code if "experiments.paper_scale" in cell.source)
-    moved = "from hcnb._bounds import bounds as b; f = b._split_bound\n"
+    moved = "from hcnb import bounds as b; f = b._split_bound\n"
     moved += "b._split_bound = lambda *arguments: f(*arguments) + 0.01\n"
-    moved += "experiments._tables._known_bounds.clear()"
+    moved += "experiments.tables._known_bounds.clear()"
     notebook.cells = [*code[:2], table, nbformat.v4.new_code_cell(moved), table.copy()]
     notebook.cells[-1].id = "moved"
     nbformat.write(notebook, tmp_path / "moved.ipynb")

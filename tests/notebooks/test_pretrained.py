@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from hcnb import _files, experiments
-from hcnb._run import plan
-from hcnb._run.notebooks import Notebook, read_notebook
-from hcnb._run.parts import make_jobs
-from hcnb.experiments._settings import PRETRAINED_DIGESTS
+from hcnb import experiments
+from hcnb.experiments.settings import PRETRAINED_DIGESTS
+from hcnb.plumbing import files
+from hcnb.run import plan
+from hcnb.run.notebooks import Notebook, read_notebook
+from hcnb.run.parts import make_jobs
 
 
 class Backbone(nn.Module):
@@ -58,5 +59,5 @@ def test_the_committed_records_are_those_that_its_shipped_run_asks_for(tmp_path)
     assert len(parts) == 4
     records = experiments.paper_scale("pretrained", whole.params)
     assert tuple(records.labels) == whole.params.checkpoints and (records.draws == 7000).all()
-    prefixes = {file.name.split("_")[1] for file in _files.RECORDS.glob("pretrained_*")}
+    prefixes = {file.name.split("_")[1] for file in files.RECORDS.glob("pretrained_*")}
     assert prefixes == {digest[:8] for digest in PRETRAINED_DIGESTS.values()}

@@ -3,7 +3,7 @@ import pandas as pd
 import papermill
 import pytest
 
-from hcnb import _files
+from hcnb.plumbing import files
 
 SMALL = {"checkpoints": [20, 40], "epochs": 1, "draws": 5}
 
@@ -19,7 +19,7 @@ def test_papermill_runs_the_sweep_and_none_of_the_lesson(name, values, figure, d
     folder = tmp_path / "outputs"
     values = SMALL | values | {"data_dir": str(data_dir), "output_dir": str(folder)}
     executed = papermill.execute_notebook(
-        _files.NOTEBOOKS / f"{name}.ipynb", None, values | {"sweep_only": "true"}
+        files.NOTEBOOKS / f"{name}.ipynb", None, values | {"sweep_only": "true"}
     )
     outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
     assert [output.output_type for output in outputs] == ["display_data", "error", "display_data"]
@@ -32,7 +32,7 @@ def test_a_progress_bar_leaves_no_lines_in_a_notebook_that_papermill_runs(monkey
     monkeypatch.delenv("TQDM_DISABLE")
     source = (
         "import time\n"
-        "from hcnb._progress import progress\n"
+        "from hcnb.plumbing.progress import progress\n"
         "for _ in progress('Waiting', range(35)): time.sleep(0.1)"
     )
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])

@@ -21,9 +21,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import hcnb
-from hcnb._posterior._models.points import read_points
-from hcnb._posterior._models.reading import read_data
-from hcnb._posterior.sampler import PosteriorSampler
+from hcnb.models.points import read_points
+from hcnb.models.reading import read_data
+from hcnb.sampling.sampler import PosteriorSampler
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.reference import gauss_newton_diagonal
 

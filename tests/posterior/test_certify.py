@@ -14,10 +14,10 @@ from torch.nn.utils import parametrizations
 from torch.utils import data as torch_data
 
 import hcnb
-from hcnb._posterior import timing
-from hcnb._posterior._models import memory
-from hcnb._posterior._models.points import read_points
-from hcnb._posterior._models.reading import read_data
+from hcnb.models import memory
+from hcnb.models.points import read_points
+from hcnb.models.reading import read_data
+from hcnb.sampling import timing
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.posterior.test_isolation import model_in_train_mode, observable_state
 from tests.posterior.test_losses import problem_with_known_risk
@@ -253,14 +253,14 @@ class Endless(torch_data.Dataset):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_copied(change, message, monkeypatch):
-    monkeypatch.delattr("hcnb._posterior.certify.read_points")
+    monkeypatch.delattr("hcnb.certification.read_points")
     arguments = {"model": relu_network(3), "train": points(5), "full": points(5)}
     with pytest.raises(ValueError, match=message):
         hcnb.certify(**arguments | change)
 
 
 def test_a_matrix_beyond_the_budget_is_refused_before_the_first_draw(monkeypatch):
-    monkeypatch.delattr("hcnb._posterior.losses.complete")
+    monkeypatch.delattr("hcnb.sampling.losses.complete")
     with pytest.raises(ValueError, match=r"memory_gb=2.0 .* 5,000 points that this sigma can flip"):
         hcnb.certify(relu_network(3), points(5), points(5000), sigma=1, draws=10**6)
 

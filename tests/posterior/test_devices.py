@@ -9,9 +9,9 @@ from torch import nn
 
 import hcnb
 from hcnb import experiments
-from hcnb._posterior._models import checks
-from hcnb._posterior._models.batch import Batch, outputs
-from hcnb._posterior._models.replica import Replica
+from hcnb.models import checks
+from hcnb.models.batch import Batch, outputs
+from hcnb.models.replica import Replica
 
 
 class Packed(nn.Linear):

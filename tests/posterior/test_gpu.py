@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb._posterior._models.memory import default_budget
-from hcnb._posterior._models.runtime import isolated
+from hcnb.models.memory import default_budget
+from hcnb.models.runtime import isolated
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.posterior.test_linearised import attention, convolutional, frozen_backbone, problem
 from tests.posterior.test_losses import assert_same_apart_from_rounding

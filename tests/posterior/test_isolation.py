@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hcnb
-from hcnb._posterior._models.runtime import isolated
+from hcnb.models.runtime import isolated
 from tests.posterior.models import Wired, points, relu_network
 from tests.posterior.test_linearised import problem
 
@@ -116,7 +116,7 @@ def test_the_precision_switches_inherit_again_afterwards():
     backends = torch.backends
     switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv
     code = (
-        "import torch; from hcnb._posterior._models.runtime import isolated; b = torch.backends\n"
+        "import torch; from hcnb.models.runtime import isolated; b = torch.backends\n"
         "def read():\n"
         "    with b.flags(fp32_precision='ieee'):\n"
         "        switches = b.cuda.matmul, b.cudnn.conv, b.mkldnn.rnn\n"

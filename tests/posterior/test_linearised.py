@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb import _files
-from hcnb._posterior import linearised, losses
-from hcnb._posterior._models.memory import default_budget
-from hcnb._posterior._models.points import Points, read_points
-from hcnb._posterior.noise import Stream
-from hcnb._posterior.sampler import PosteriorSampler
+from hcnb.models.memory import default_budget
+from hcnb.models.noise import Stream
+from hcnb.models.points import Points, read_points
+from hcnb.plumbing import files
+from hcnb.sampling import linearised, losses
+from hcnb.sampling.sampler import PosteriorSampler
 from tests.bounds.test_bounds import guarantees
 from tests.posterior.models import Wired, points, relu_network
 from tests.posterior.test_losses import assert_same_apart_from_rounding
@@ -50,7 +50,7 @@ def screened(posterior, data, draws=60, seed=0, **budget):
     sample = read_points(posterior._model, data, budget)
     with PosteriorSampler(posterior, sample, seed) as sampler:
         state = losses.screen(sampler, "screened")
-        return losses.complete(sampler, state, draws, _files.Snapshot()), state
+        return losses.complete(sampler, state, draws, files.Snapshot()), state
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_the_network_runs_on_few_of_the_bands_entries(monkeypatch):
     with PosteriorSampler(posterior, sample, 0) as sampler:
         state = losses.screen(sampler, "screened")
         monkeypatch.setattr(Points, "margins", lambda *a: run.append(len(a[2])) or real(*a))
-        losses.complete(sampler, state, 50, _files.Snapshot())
+        losses.complete(sampler, state, 50, files.Snapshot())
     assert np.mean(run) - losses.SPOT_CHECK_SIZE < len(state["band"]) / 4
 
 
@@ -135,7 +135,7 @@ def test_the_spot_check_keeps_the_bound_above_the_risk_when_the_linear_model_is_
 
 
 def test_more_draws_resume_from_the_frozen_plan(monkeypatch, tmp_path):
-    (posterior, data), snapshot = problem(), _files.Snapshot(tmp_path / "losses.npz")
+    (posterior, data), snapshot = problem(), files.Snapshot(tmp_path / "losses.npz")
     expected = hcnb.loss_matrix(posterior, data, 40)
     losses.resumable_loss_matrix(posterior, data, 15, 0, "screened", snapshot)
     monkeypatch.delattr(losses, "plan_linearisation")

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb._posterior import timing
+from hcnb.sampling import timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 

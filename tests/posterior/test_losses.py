@@ -5,10 +5,10 @@ from scipy.special import ndtr
 from torch import nn
 
 import hcnb
-from hcnb import _files
-from hcnb._posterior import losses
-from hcnb._posterior._models import points as points_module
-from hcnb._posterior.sampler import PosteriorSampler
+from hcnb.models import points as points_module
+from hcnb.plumbing import files
+from hcnb.sampling import losses
+from hcnb.sampling.sampler import PosteriorSampler
 from tests.bounds.test_bounds import guarantees
 from tests.posterior.models import convolutional_network, points, relu_network
 from tests.reference import plain_margins
@@ -111,7 +111,7 @@ def test_an_interrupted_run_resumes_to_the_same_matrix(monkeypatch, tmp_path):
     posterior, data = small_problem()
     expected = hcnb.loss_matrix(posterior, data, 40)
     snapshot, drawn, real_draw = (
-        _files.Snapshot(tmp_path / "losses.npz"),
+        files.Snapshot(tmp_path / "losses.npz"),
         [],
         PosteriorSampler._draw,
     )
@@ -126,7 +126,7 @@ def test_an_interrupted_run_resumes_to_the_same_matrix(monkeypatch, tmp_path):
             drawn.append(index)
         real_draw(self, replica, stream, index)
 
-    monkeypatch.setattr(_files, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(files, "SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(PosteriorSampler, "_draw", draw_until_25)
     with pytest.raises(KeyboardInterrupt):
         losses.resumable_loss_matrix(posterior, data, 40, 0, "screened", snapshot)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hcnb._posterior.noise import LANES, Stream, _box_muller, lane_states, perturb
+from hcnb.models.noise import LANES, Stream, _box_muller, lane_states, perturb
 
 
 def normals(count, seed=0, stream=Stream.DRAW, index=0):

@@ -12,10 +12,10 @@ from scipy.special import ndtr
 from torch import nn
 
 import hcnb
-from hcnb._bounds.concentration import mean_upper
-from hcnb._bounds.matrix import FloatLossMatrix
-from hcnb._posterior import losses, timing
-from hcnb._posterior.noise import Stream, generator
+from hcnb.concentration import mean_upper
+from hcnb.matrix import FloatLossMatrix
+from hcnb.models.noise import Stream, generator
+from hcnb.sampling import losses, timing
 from tests.bounds.test_bounds import guarantees
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.posterior.test_losses import problem_with_known_risk

@@ -9,7 +9,7 @@ import torch
 from torch import backends
 
 import hcnb
-from hcnb._posterior._models.runtime import isolated
+from hcnb.models.runtime import isolated
 from tests.posterior.models import Wired, points, relu_network
 
 SWITCHES = (

@@ -9,7 +9,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset
 
 import hcnb
-from hcnb._posterior._models import reading
+from hcnb.models import reading
 from tests.posterior.models import Wired, points, relu_network
 from tests.posterior.test_isolation import matrix_of
 

@@ -16,10 +16,10 @@ from torch.nn.functional import linear
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import hcnb
-from hcnb._posterior import timing
-from hcnb._posterior._models import replica
-from hcnb._posterior._models.points import read_points
-from hcnb._posterior.sampler import PosteriorSampler
+from hcnb.models import replica
+from hcnb.models.points import read_points
+from hcnb.sampling import timing
+from hcnb.sampling.sampler import PosteriorSampler
 from tests.posterior.models import Wired, points, relu_network
 from tests.posterior.test_isolation import observable_state
 from tests.reference import gauss_newton_diagonal, plain_margins

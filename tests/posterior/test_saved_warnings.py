@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb._posterior import timing
+from hcnb.sampling import timing
 from tests.posterior.models import Wired, points, relu_network
 
 

@@ -10,29 +10,29 @@ from contextlib import suppress
 import nbformat
 import psutil
 
-from hcnb._run.notebooks import read_notebook
+from hcnb.run.notebooks import read_notebook
 
 PARAMETERS = "checkpoints: [20, 40]\nepochs: 3\ndraws: 1\nsigma: 0.01\n"
 # While the file `gate` exists, the larger checkpoint stops after its first epoch's snapshot.
 GATE = """
 import os, pathlib, subprocess, time
-from hcnb import _files
+from hcnb.plumbing import files
 
-def save_and_wait(*arguments, save=_files.Snapshot.save):
+def save_and_wait(*arguments, save=files.Snapshot.save):
     save(*arguments)
     if (params.output_dir / "gate").exists() and (params.output_dir / "spawn").exists():
         subprocess.Popen(["sleep", "600"], start_new_session=True)
     while (params.output_dir / "gate").exists() and params.checkpoints == (40,):
-        _files.write_text(params.output_dir / "kernel", str(os.getpid()))
+        files.write_text(params.output_dir / "kernel", str(os.getpid()))
         time.sleep(0.1)
 
-_files.SNAPSHOT_SECONDS, _files.Snapshot.save = 0, save_and_wait
+files.SNAPSHOT_SECONDS, files.Snapshot.save = 0, save_and_wait
 """
 DRIVER = """
 import pathlib, sys
-from hcnb import _files
-from hcnb._run import cli
-_files.NOTEBOOKS = pathlib.Path(sys.argv.pop(1))
+from hcnb.plumbing import files
+from hcnb import cli
+files.NOTEBOOKS = pathlib.Path(sys.argv.pop(1))
 sys.exit(cli.main())
 """
 

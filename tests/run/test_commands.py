@@ -9,17 +9,18 @@ import nbformat
 import pandas as pd
 import pytest
 
-from hcnb import _files
-from hcnb._run import cli, workers
-from hcnb._run.notebooks import read_notebook
+from hcnb import cli
+from hcnb.plumbing import files
+from hcnb.run import workers
+from hcnb.run.notebooks import read_notebook
 from tests.run.harness import products
 
-NOTEBOOKS = sorted(_files.NOTEBOOKS.glob("*.ipynb"))
+NOTEBOOKS = sorted(files.NOTEBOOKS.glob("*.ipynb"))
 
 
 def run_papermill(folder, notebook, **parameters):
     flags = [word for pair in parameters.items() for word in ("-p", *pair)]
-    command = [sys.executable, "-m", "papermill", _files.NOTEBOOKS / notebook, "out.ipynb", *flags]
+    command = [sys.executable, "-m", "papermill", files.NOTEBOOKS / notebook, "out.ipynb", *flags]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -93,6 +94,6 @@ def test_the_package_the_runner_and_the_theory_notebook_do_not_load_torch():
         for line in cell.source.splitlines()
         if cell.cell_type == "code" and line.startswith(("import ", "from "))
     ]
-    first = "import sys, hcnb._run.runner; hcnb.experiments.sweep"
+    first = "import sys, hcnb.run.runner; hcnb.experiments.sweep"
     program = "\n".join([first, *imports, "print('torch' in sys.modules)"])
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

@@ -10,7 +10,8 @@ import nbformat
 import psutil
 import pytest
 
-from hcnb._run import cli, workers
+from hcnb import cli
+from hcnb.run import workers
 from tests.run.harness import finish, is_alive, products, wait_for
 
 

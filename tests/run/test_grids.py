@@ -7,9 +7,10 @@ import nbformat
 import pandas as pd
 import pytest
 
-from hcnb import _files, experiments
-from hcnb._run import cli, plan
-from hcnb._run.parts import make_jobs
+from hcnb import cli, experiments
+from hcnb.plumbing import files
+from hcnb.run import plan
+from hcnb.run.parts import make_jobs
 from tests.parameters import params_of
 from tests.run.harness import write
 
@@ -174,8 +175,8 @@ def test_a_results_file_of_the_users_own_is_kept(tmp_path, monkeypatch):
 
 def test_in_a_clone_a_users_notebook_keeps_out_of_the_projects_figures(monkeypatch):
     monkeypatch.delenv("_HCNB_OUTPUT_DIR", raising=False)
-    monkeypatch.chdir(_files.NOTEBOOKS)
-    outputs = _files.RECORDS.parent
+    monkeypatch.chdir(files.NOTEBOOKS)
+    outputs = files.RECORDS.parent
     assert experiments.parameters("digits", {}).output_dir == outputs / "own" / "digits"
     assert experiments.parameters("digits", {"output_dir": outputs}).output_dir == outputs
 

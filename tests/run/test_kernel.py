@@ -4,7 +4,7 @@ import nbformat
 import pytest
 import zmq
 
-from hcnb._run import kernel
+from hcnb.run import kernel
 
 
 def execute(source, folder, **variables):

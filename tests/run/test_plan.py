@@ -9,12 +9,13 @@ from dataclasses import fields, replace
 import nbformat
 import pytest
 
-from hcnb import _files, experiments
-from hcnb._run import cli, plan
-from hcnb._run.notebooks import Notebook, read_notebook
-from hcnb._run.parts import make_jobs
-from hcnb.experiments._parameters import SHIPPED
-from hcnb.experiments._settings import PROFILES
+from hcnb import cli, experiments
+from hcnb.experiments.readers import SHIPPED
+from hcnb.experiments.settings import PROFILES
+from hcnb.plumbing import files
+from hcnb.run import plan
+from hcnb.run.notebooks import Notebook, read_notebook
+from hcnb.run.parts import make_jobs
 
 CLEAN = "sigma: 0.0001\ndraws: 7000\ncheckpoints: [500, 3000]\nrecompute: false\n"
 
@@ -152,19 +153,19 @@ def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_pa
         "aliases expand": "\n".join(["a0: &a0 x", *aliases]),
         "10,000 jobs": f"seed: {thousand}\ncheckpoints: {thousand}",
     }
-    files = [tmp_path / f"{n}.yaml" for n in range(len(contents))]
-    for file, content in zip(files, contents.values(), strict=True):
+    paths = [tmp_path / f"{n}.yaml" for n in range(len(contents))]
+    for file, content in zip(paths, contents.values(), strict=True):
         file.write_text(content)
-    os.truncate(files[0], 200 * 10**6)
+    os.truncate(paths[0], 200 * 10**6)
     program = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-from hcnb._run import cli
+from hcnb import cli
 print([cli.main(["run", file, "--out", "out"]) for file in sys.argv[1:]])
 """
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", program, *files]
+    command = [sys.executable, "-c", program, *paths]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout == "[1, 1, 1, 1]\n" and not (tmp_path / "out").exists()
     for limit, line in zip(contents, done.stderr.splitlines(), strict=True):
@@ -178,7 +179,7 @@ def test_data_comes_from_the_flag_then_the_file_then_the_environment(read, monke
     assert read("data_dir: file", data_dir="flag")["mnist"].data_dir.name == "flag"
 
 
-@pytest.mark.parametrize("name", _files.shipped_names())
+@pytest.mark.parametrize("name", files.shipped_names())
 def test_shipped_files_are_valid(name):
     found = {job.notebook.name: job.params for job in plan.read_plan(name, {})}
     assert len(found["pretrained" if name == "pretrained" else "cifar100"].checkpoints) == 4

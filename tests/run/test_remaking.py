@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import hcnb
-from hcnb import _files, experiments
-from hcnb._run import cli, plan
-from hcnb._run.parts import make_jobs
-from hcnb.experiments import _data
-from hcnb.experiments._studies import selection
+from hcnb import cli, experiments
+from hcnb.experiments import datasets
+from hcnb.experiments.studies import selection
+from hcnb.plumbing import files
+from hcnb.run import plan
+from hcnb.run.parts import make_jobs
 from tests.parameters import params_of
 
 MNIST = "mnist_112a712f_labels500_epochs120_sigma0.0001_draws7000_seed0.npz"
@@ -33,13 +34,13 @@ def listed(output, status):
 
 def copy_in(folder, pattern):
     (folder / "records").mkdir(parents=True, exist_ok=True)
-    for file in _files.RECORDS.glob(pattern):
+    for file in files.RECORDS.glob(pattern):
         shutil.copy(file, folder / "records")
 
 
 def test_the_parts_make_every_committed_record_exactly_once():
     def records_of(part):
-        digest = _data.official_digest(part.params.dataset)
+        digest = datasets.official_digest(part.params.dataset)
         studies = selection.of_notebook(part.params)
         return {key.file_name for study in studies for key in study.record_keys(digest)}
 
@@ -47,9 +48,9 @@ def test_the_parts_make_every_committed_record_exactly_once():
     made = [
         name for each in parts for name in records_of(each).difference(*map(records_of, each.needs))
     ]
-    committed = {file.name for file in _files.RECORDS.glob("[mc]*")}
+    committed = {file.name for file in files.RECORDS.glob("[mc]*")}
     assert len(made) == len(set(made)) and committed <= set(made)
-    assert {part.params.output_dir for part in parts} == {_files.default_output_dir() / "remake"}
+    assert {part.params.output_dir for part in parts} == {files.default_output_dir() / "remake"}
 
 
 def test_only_the_folders_own_records_count_as_done(tmp_path, hcnb_command):
@@ -70,7 +71,7 @@ def test_the_default_run_retrains_no_record(tmp_path, hcnb_command):
 
 
 def test_its_notebooks_read_no_committed_record_but_the_pretrained_ones(tmp_path, monkeypatch):
-    monkeypatch.setenv(_files.REMAKE, "1")
+    monkeypatch.setenv(files.REMAKE, "1")
     params = params_of("paper", "mnist", output_dir=tmp_path)
     assert len(experiments.paper_scale("pretrained", params)) == 4
     with pytest.raises(OSError, match="is missing"):
@@ -78,7 +79,7 @@ def test_its_notebooks_read_no_committed_record_but_the_pretrained_ones(tmp_path
 
 
 def test_the_committed_folder_is_refused_by_any_name(tmp_path, hcnb_command):
-    (tmp_path / "link").symlink_to(_files.RECORDS.parent)
+    (tmp_path / "link").symlink_to(files.RECORDS.parent)
     for command in ("run", "paper", "--dry-run", "--out"), ("compare",):
         status, output = hcnb_command(*command, tmp_path / "link")
         assert status == 1 and "holds the committed records" in output
@@ -111,7 +112,7 @@ def test_a_failed_download_is_tried_once_before_any_job(tmp_path, monkeypatch, h
     def refuse(_dataset, _folder):
         raise OSError("MNIST could not be downloaded")
 
-    monkeypatch.setattr(_data, "download", refuse)
+    monkeypatch.setattr(datasets, "download", refuse)
     found = hcnb_command("run", "paper", "--out", tmp_path, "--data", tmp_path)
     assert found == (1, "hcnb: MNIST could not be downloaded\n")
 
@@ -127,18 +128,18 @@ def test_compare_fails_with_nothing_to_compare(tmp_path, hcnb_command):
     [(MNIST, 0, 0), (MNIST, 0.001, 0), (MNIST, 0.004, 1), (CIFAR, 0.004, 0), (CIFAR, 0.011, 1)],
 )
 def test_compare_holds_each_data_set_to_its_tolerance(name, share, status, tmp_path, hcnb_command):
-    record = hcnb.load(_files.RECORDS / name)
+    record = hcnb.load(files.RECORDS / name)
     wrong = record.matrix._always_wrong.copy()
     wrong[np.flatnonzero(wrong)[: round(share * len(wrong))]] = False
     better = replace(record, matrix=replace(record.matrix, _always_wrong=wrong))
     better.write(tmp_path / "records" / name)
     found, output = hcnb_command("compare", tmp_path)
     assert found == status and ("BEYOND" in output) == bool(status)
-    assert f"lacks the other {len([*_files.RECORDS.glob('[mc]*')]) - 1}." in output
+    assert f"lacks the other {len([*files.RECORDS.glob('[mc]*')]) - 1}." in output
 
 
 def test_compare_fails_when_a_study_changes_a_verdict(tmp_path, hcnb_command):
-    (file,) = _files.RECORDS.glob("*labels30000*_norms.json")
+    (file,) = files.RECORDS.glob("*labels30000*_norms.json")
     study = hcnb.load(file)
     study.values["rows"][0]["complexity"] = 0.001  # the bound then falls at every step
     study.write(tmp_path / "records" / file.name)

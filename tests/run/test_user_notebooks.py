@@ -8,9 +8,9 @@ import nbformat
 import pandas as pd
 import pytest
 
-from hcnb import experiments
-from hcnb._run import cli, plan
-from hcnb._run.parts import make_jobs
+from hcnb import cli, experiments
+from hcnb.run import plan
+from hcnb.run.parts import make_jobs
 from tests.run.harness import write
 
 DECLARED = """

@@ -1,1 +1,0 @@
-"""Private. From a trained PyTorch model to its posterior and its loss matrix."""

@@ -1,1 +1,0 @@
-"""Private. The `hcnb` command: parameter files, jobs, the runner, its kernels, and `compare`."""

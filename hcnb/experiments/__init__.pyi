@@ -1,0 +1,19 @@
+# The public names. `x as x` tells a type checker that it is exported.
+from .chunks import map_chunks as map_chunks
+from .datasets import load_data as load_data
+from .figures import plot_bounds as plot_bounds
+from .figures import plot_coreset as plot_coreset
+from .figures import plot_terms as plot_terms
+from .figures import save_claims as save_claims
+from .figures import save_figure as save_figure
+from .namespace import parameters as parameters
+from .pipeline import train_mlp as train_mlp
+from .pipeline import train_muscle as train_muscle
+from .replays import replay_audits as replay_audits
+from .runs import read_runs as read_runs
+from .tables import add_bounds as add_bounds
+from .tables import paper_scale as paper_scale
+from .tables import rate_constants as rate_constants
+from .tables import risks as risks
+from .tables import study as study
+from .tables import sweep as sweep

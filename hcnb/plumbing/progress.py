@@ -1,0 +1,52 @@
+"""One look for every progress bar. Setting TQDM_DISABLE=1 turns them off."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+from hcnb.plumbing.files import RUN_FOLDER
+
+_RARE_UPDATES = {"delay": 50, "mininterval": 50, "miniters": 1}  # the first two are in seconds
+
+
+def progress(
+    label: str, steps: Iterable[Any] | None = None, in_jobs: bool = False, **options: Any
+) -> tqdm:
+    """A bar that appears only if the work takes more than a moment.
+
+    With `in_jobs`, it also appears in a job of `hcnb run`.
+    """
+    if in_jobs and RUN_FOLDER in os.environ:  # each update is a line of the command's output
+        return tqdm(steps, label, leave=False, disable=False, **_RARE_UPDATES, **options)
+    if _is_batch_notebook():  # each update stays in the executed notebook
+        return tqdm(steps, label, leave=False, **_RARE_UPDATES, **options)
+    return tqdm(steps, label, delay=2, mininterval=1, leave=False, **options)
+
+
+def _is_batch_notebook() -> bool:
+    """Whether a program such as papermill runs this cell. Unlike Jupyter, it offers no keyboard."""
+    ipython = sys.modules.get("IPython")
+    kernel = getattr(ipython and ipython.get_ipython(), "kernel", None)
+    if kernel is None:
+        return False
+    return kernel.get_parent().get("content", {}).get("allow_stdin") is False
+
+
+def announce(message: str) -> None:
+    if not os.environ.get("TQDM_DISABLE"):
+        print(message, file=sys.stderr, flush=True)
+
+
+def format_duration(seconds: float) -> str:
+    """Round to the largest unit of which there are at least two.
+
+    >>> [format_duration(seconds) for seconds in (0.2, 50, 400, 40000)]
+    ['1 s', '50 s', '7 min', '11 h']
+    """
+    for unit, size in [("h", 3600), ("min", 60)]:
+        if seconds >= 2 * size:
+            return f"{round(seconds / size):,} {unit}"
+    return f"{max(1, round(seconds))} s"
