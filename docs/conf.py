@@ -39,6 +39,7 @@ CONTENTS = {
         "docs/audit-commands",
         "docs/ablations",
         "outputs/claims",
+        "outputs/theorems",
         "outputs/index",
         "docs/performance",
         "docs/formats",

@@ -252,7 +252,7 @@ def save_figure(figure: Figure, name: str, params: Parameters, *, fixed: bool = 
 
 
 def save_claims(claims: pd.DataFrame, params: Parameters, notes: str = "") -> None:
-    """Write a table to claims.md in the output folder.
+    """Write a table to claims.md in the output folder, or to theorems.md for the theory notebook.
 
     Parameters
     ----------
@@ -275,7 +275,8 @@ def save_claims(claims: pd.DataFrame, params: Parameters, notes: str = "") -> No
     for row in rows:
         cells = [_escape_markdown(str(cell)) for cell in row]
         lines.append(f"| {' | '.join(cells)} |")
-    write_text(params.output_dir / "claims.md", "\n".join(lines) + "\n")
+    name = "theorems.md" if params.NOTEBOOK == "theory" else "claims.md"
+    write_text(params.output_dir / name, "\n".join(lines) + "\n")
 
 
 def rebuild_index(output_dir: Path) -> None:

@@ -22,14 +22,13 @@ from hcnb.experiments.spelling import (
     path,
     whole_numbers,
 )
-from hcnb.experiments.studies.table import ABLATIONS
+from hcnb.experiments.studies import ABLATIONS
 from hcnb.plumbing import files
 from hcnb.plumbing.checks import MAX_DRAWS, non_negative, one_of, probability, refuse
 
 _USUAL_CHECKPOINTS = {"mnist-5k": (500,), **PAPER_CHECKPOINTS}
 TRAINING_POINTS = {"mnist-5k": 4000, "mnist": 60000, "cifar100": 50000}
 _OF_A_PROFILE = ("epochs", "pseudo_weight", "information_weight", "consistency_weight")
-_OPTIONAL = {"sweep_only": False}  # a copy of a shipped notebook may be older than these
 _MAX_EPOCHS = 100_000
 _MAX_TRIALS = 100_000
 
@@ -196,7 +195,7 @@ def readers(notebook: str) -> dict[str, Reader]:
 
 
 def required_names(notebook: str) -> list[str]:
-    return [name for name in SHIPPED.get(notebook, ()) if name not in _OPTIONAL]
+    return list(SHIPPED.get(notebook, ()))
 
 
 def read(notebook: str, given: Mapping[str, Any]) -> Parameters:
@@ -210,7 +209,7 @@ def read(notebook: str, given: Mapping[str, Any]) -> Parameters:
         )
     if is_own(notebook):
         given = {name: value for name, value in given.items() if value is not None}
-    given = {**OWN_DEFAULTS, **_OPTIONAL, **given}
+    given = {**OWN_DEFAULTS, **given}
     values = {name: reader(name, given[name]) for name, reader in readers(notebook).items()}
 
     # The rest depends on more than one parameter.

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from hcnb.experiments.lookup import missing_record, paper_settings
 from hcnb.experiments.readers import Parameters
 from hcnb.experiments.records import Pool, Record, read_stored, stored_files
 from hcnb.experiments.settings import AUDITED_LABELS, RecordKey
-from hcnb.experiments.studies.lookup import missing_record, paper_settings
-from hcnb.experiments.studies.table import PAPER_SCALE
+from hcnb.experiments.studies import PAPER_SCALE
 from hcnb.labels.plan import plan_audit
 from hcnb.plumbing.checks import one_of
 

@@ -9,8 +9,7 @@ import pandas as pd
 
 from hcnb.experiments.records import Record, read_record
 from hcnb.experiments.results import OWN_COLUMNS, with_own_parameters
-from hcnb.experiments.studies import matrix
-from hcnb.experiments.studies.rows import Found
+from hcnb.experiments.rows import Found, table_rows
 from hcnb.experiments.tables import add_bounds
 from hcnb.plumbing.checks import probability
 from hcnb.plumbing.files import Location
@@ -55,7 +54,7 @@ def read_runs(folder: Location, delta: float = 0.05) -> pd.DataFrame:
     rows = []
     for (output_dir, _), file in sorted(files.items()):
         record = read_record(file)
-        row = add_bounds(pd.DataFrame(matrix.rows([Found(record, "recorded")])), delta)
+        row = add_bounds(pd.DataFrame(table_rows([Found(record, "recorded")], delta)), delta)
         row["folder"] = output_dir.relative_to(top).as_posix()
         own = record.parameters or _parameters_in_result(record, output_dir)
         rows.append(with_own_parameters(row, own))

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from hcnb.bounds import GUARANTEES, Bounds, risk_bounds
-from hcnb.experiments import records, results
+from hcnb.experiments import records, results, selection
+from hcnb.experiments.lookup import find, find_or_compute, with_recorded_seeds
 from hcnb.experiments.namespace import check_current, own_values
 from hcnb.experiments.readers import Parameters, check_checkpoint
+from hcnb.experiments.rows import Found, round_up, table_rows
 from hcnb.experiments.settings import RecordKey, Settings
-from hcnb.experiments.studies import matrix, selection
-from hcnb.experiments.studies.lookup import find, find_or_compute, with_recorded_seeds
-from hcnb.experiments.studies.rows import Found, round_up
-from hcnb.experiments.studies.table import PAPER_SCALE, STUDIES
+from hcnb.experiments.studies import PAPER_SCALE, STUDIES
 from hcnb.matrix import LossMatrix
 from hcnb.plumbing.checks import one_of
 from hcnb.plumbing.files import array_digest
@@ -88,7 +87,7 @@ def sweep(
     for record, source in found:
         if source == "recorded":
             records.keep_copy(RecordKey(record.settings), params.output_dir)
-    table = add_bounds(pd.DataFrame(matrix.rows(found)), params.delta)
+    table = add_bounds(pd.DataFrame(table_rows(found, params.delta)), params.delta)
     if not control:
         _save_results(found, table, params, own_values(params))
     table = results.with_own_parameters(table, own_values(params))
@@ -126,7 +125,7 @@ def paper_scale(
     if control:
         asked = asked.control()
     found = find(with_recorded_seeds(asked, params) if all_seeds else asked.first_seed(), params)
-    table = add_bounds(pd.DataFrame(matrix.rows(found)), params.delta)
+    table = add_bounds(pd.DataFrame(table_rows(found, params.delta)), params.delta)
     if not control:
         _save_results(found, table, params, own={})
     return table
@@ -181,9 +180,10 @@ def study(
         asked = selection.named(name, params, measure, key)
     if asked is None:
         committed = STUDIES[one_of("name", name, STUDIES)]
-        return pd.DataFrame(committed.code.rows(find(committed, params), params))
+        return pd.DataFrame(table_rows(find(committed, params), params.delta))
 
-    table = pd.DataFrame(asked.code.rows(find_or_compute(asked, params), params))
+    found = find_or_compute(asked, params)
+    table = pd.DataFrame(table_rows(found, params.delta))
     if not selection.only_redraws(asked, params):
         # A network with no noise has only an error, and the others get the bounds of `sweep`.
         has_bounds = "matrix" in table and (table.draws > 1).all()

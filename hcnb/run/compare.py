@@ -6,9 +6,12 @@ import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import pandas as pd
+
 import hcnb
 from hcnb.bounds import GUARANTEES, risk_bounds
 from hcnb.experiments.records import Measurements, Record
+from hcnb.experiments.rows import measured_rows
 from hcnb.plumbing import files
 from hcnb.run import runner
 from hcnb.run.grids import grid
@@ -40,9 +43,9 @@ def compare(folder: Path) -> bool:
             raise ValueError(f"{name} in {folder} was made with other settings: {new.settings}")
         print(f"{name}\n  retrained: {_origin(new)}\n  committed: {_origin(old)}")
         if isinstance(old, Measurements):
-            print(
-                f"  Its measurements {'are identical' if new.values == old.values else 'differ'}."
-            )
+            ours, theirs = (pd.DataFrame(measured_rows(record)) for record in (new, old))
+            is_same = ours.equals(theirs.reindex(columns=ours.columns))
+            print(f"  Its measurements {'are identical' if is_same else 'differ'}.")
             has_ablations = True
         elif old.settings.variant:
             _largest_difference(new, old)

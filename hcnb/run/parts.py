@@ -8,11 +8,11 @@ from functools import cache
 from itertools import islice, product
 from pathlib import Path
 
+from hcnb.experiments import selection
 from hcnb.experiments.datasets import expected_digest
 from hcnb.experiments.records import stored_files
 from hcnb.experiments.reuse import AFTER_TRAINING
 from hcnb.experiments.settings import RecordKey
-from hcnb.experiments.studies import selection
 from hcnb.run.jobs import MAX_JOBS, Job
 
 _FEW_PARTS = 4

@@ -14,9 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hcnb.experiments import datasets, results
+from hcnb.experiments import datasets, results, selection
 from hcnb.experiments.figures import rebuild_index
-from hcnb.experiments.studies import selection
 from hcnb.plumbing import files
 from hcnb.plumbing.checks import one_line
 from hcnb.run import workers

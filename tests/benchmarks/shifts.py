@@ -5,36 +5,36 @@
 Never choose these settings on the study's own task, which is digits 0-4 against 5-9.
 """
 
-import sys
+import math
 import time
 
-import torch
+import numpy as np
 
-from hcnb.experiments.studies import budgets
-from hcnb.experiments.studies.budgets import TRAINING
-from hcnb.experiments.studies.table import STUDIES
+import hcnb
+from hcnb import experiments
+from hcnb.experiments.studies import STUDIES
 from tests.benchmarks.measuring import full_data
+from tests.notebooks.cells import definitions
+from tests.parameters import params_of
 
-CANDIDATES = {
-    "one pixel": TRAINING._replace(shift=1),
-    "two pixels": TRAINING._replace(shift=2),
-}
 BUDGETS = 3  # the smallest ones, which take the least time
 
 
-def main(names):
+def main():
+    libraries = {"math": math, "np": np, "hcnb": hcnb, "experiments": experiments}
+    params = params_of("paper", "ablations")
+    cells = definitions("ablations", "studies", params=params, **libraries)
     data = full_data("mnist")
     is_odd = (data.classes % 2).astype(int)
-    settings = next(STUDIES["budgets"].runs(data.digest))
-    goals = budgets.goals_of(settings.labels, "margin")[:BUDGETS]
-    for name in names:
+    run = next(STUDIES["budgets"].runs(data.digest))
+    for shift in 1, 2:
         started = time.process_time()
-        learner = budgets.Learner(data.full[0], settings, torch.device("cpu"), CANDIDATES[name])
-        for outcome in budgets.run_goals(learner, is_odd, "margin", goals):
+        for goal in list(cells.budgets_up_to(run.labels))[:BUDGETS]:
+            outcome = cells.label_towards(goal, "margin", is_odd, run, shift)
             figures = "{labels:,} labels: error {error:.4f}, mean bound {mean_bound:.4f}"
-            print(name, figures.format(**outcome))
-        print(name, f"took {time.process_time() - started:.0f} s", flush=True)
+            print(f"A shift of {shift},", figures.format(**outcome))
+        print(f"That took {time.process_time() - started:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or CANDIDATES)
+    main()

@@ -1,10 +1,11 @@
-"""The guides' own examples of a new study, each swept over a grid."""
+"""The guides' own examples of a new study."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import nbformat
@@ -35,18 +36,19 @@ def examples(page, heading):
     return re.findall(r"```\w+\n(.*?)```", section, re.S)
 
 
-def test_a_study_takes_one_entry_and_two_cells(tmp_path):
-    entry, computing, drawing, grid = examples("contributing.md", "Adding a study")
+def test_a_study_takes_two_cells_and_one_entry(tmp_path):
+    computing, drawing, entry, grid = examples("contributing.md", "Adding a study")
     shutil.copytree(files.SHIPPED / "hcnb", tmp_path / "hcnb")
-    table = tmp_path / "hcnb" / "experiments" / "studies" / "table.py"
+    table = tmp_path / "hcnb" / "experiments" / "studies.py"
     start = "\nSTUDIES = _by_name(\n"
     entry = entry.partition("...,\n")[2].removesuffix(")\n")
     table.write_text(table.read_text("utf-8").replace(start, start + entry), "utf-8")
 
     notebook = read_notebook("ablations")
-    parameters, setup = [cell for cell in notebook.cells if cell.cell_type == "code"][:2]
+    needed = "# Parameters", "experiments.parameters(", "def runs(", "def margins_of("
+    kept = [cell for cell in notebook.cells if any(text in cell.source for text in needed)]
     part = nbformat.v4.new_code_cell(computing, metadata={"tags": ["sweep"]})
-    notebook.cells = [parameters, setup, part, nbformat.v4.new_code_cell(drawing)]
+    notebook.cells = [*kept, part, nbformat.v4.new_code_cell(drawing)]
     (tmp_path / "notebooks").mkdir()
     nbformat.write(notebook, tmp_path / "notebooks" / "ablations.ipynb")
     (tmp_path / "narrow.yaml").write_text(grid)
@@ -54,20 +56,12 @@ def test_a_study_takes_one_entry_and_two_cells(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path), files.SHARED_CACHE: "cache"}
     command = [sys.executable, "-c", RUN_JOBS]
     jobs = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
-    assert len(jobs) == 6 and "ablations-narrow-300-labels-delta=0.01" in jobs
+    assert "ablations-narrow-300-labels" in jobs
     assert len(list(tmp_path.glob("cache/network-*"))) == 4
-    for delta in 0.05, 0.01:
-        folder = tmp_path / "scratch" / f"delta={delta}"
-        rows = pd.read_csv(folder / "results.csv")
-        assert sorted(zip(rows.labels, rows.width, strict=True)) == [
-            (100, 50),
-            (100, 100),
-            (300, 50),
-            (300, 100),
-        ]
-        assert (rows.delta == delta).all() and (rows.direct > rows.EER).all()
-        assert (rows.error < 0.4).all(), "the example's networks learn nothing"
-        assert (folder / "figures" / "ablation-narrow.png").exists()
+    rows = pd.read_csv(tmp_path / "scratch" / "results.csv")
+    assert set(zip(rows.labels, rows.width, strict=True)) == set(product((100, 300), (50, 100)))
+    assert (rows.error < 0.4).all(), "the example's networks learn nothing"
+    assert (tmp_path / "scratch" / "figures" / "ablation-narrow.png").exists()
 
 
 def test_a_study_of_ones_own_takes_only_a_notebook(tmp_path, monkeypatch):

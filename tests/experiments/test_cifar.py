@@ -10,9 +10,8 @@ import pytest
 from torchvision.datasets import CIFAR100
 
 from hcnb import experiments
-from hcnb.experiments import datasets, pipeline
+from hcnb.experiments import datasets, pipeline, selection
 from hcnb.experiments.records import read_record
-from hcnb.experiments.studies import selection
 from tests.parameters import params_of
 
 ARCHIVE = "cifar-100-python.tar.gz"

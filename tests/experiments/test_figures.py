@@ -8,7 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from hcnb import experiments
-from hcnb.experiments.studies.rows import round_up
+from hcnb.experiments.rows import round_up
 from tests.parameters import params_of
 
 

@@ -4,7 +4,6 @@ import zipfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,12 +12,11 @@ import hcnb
 from hcnb import experiments
 from hcnb.bounds import RISKS
 from hcnb.experiments import records, replays
+from hcnb.experiments.lookup import paper_settings, with_recorded_seeds
 from hcnb.experiments.records import read_record
+from hcnb.experiments.rows import Found, table_rows
 from hcnb.experiments.settings import RecordKey, Settings, Variant
-from hcnb.experiments.studies import active
-from hcnb.experiments.studies.lookup import paper_settings, with_recorded_seeds
-from hcnb.experiments.studies.rows import Found
-from hcnb.experiments.studies.table import PAPER_SCALE
+from hcnb.experiments.studies import PAPER_SCALE
 from hcnb.plumbing import files
 from hcnb.plumbing.files import Snapshot, atomic_write, read_arrays, write_arrays
 from tests.parameters import params_of
@@ -138,7 +136,7 @@ def test_a_version_1_study_opens_whole(tmp_path):
     (tmp_path / "records").mkdir()
     shutil.copy(VERSION_1.with_name("study-v1.json"), tmp_path / "records" / name)
     found = records.read_stored(tmp_path / "records" / name, RecordKey(settings, "active"))
-    (row,) = active.rows([Found(found, "recorded")], SimpleNamespace(delta=0.05))
+    (row,) = table_rows([Found(found, "recorded")], delta=0.05)
     assert (row["strategy"], row["error"], row["bound"]) == ("coreset", 0.25, 0.25)
 
 

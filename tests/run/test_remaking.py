@@ -8,8 +8,7 @@ import pytest
 
 import hcnb
 from hcnb import cli, experiments
-from hcnb.experiments import datasets
-from hcnb.experiments.studies import selection
+from hcnb.experiments import datasets, selection
 from hcnb.plumbing import files
 from hcnb.run import plan
 from hcnb.run.parts import make_jobs

@@ -8,7 +8,7 @@ from hcnb.experiments.describe import describe
 from hcnb.experiments.namespace import own_values
 from hcnb.experiments.readers import TRAINING_POINTS, Parameters, check_plain_name, is_own
 from hcnb.experiments.reuse import Call
-from hcnb.experiments.studies.table import ABLATIONS, UNKNOWN_EPOCHS, Study
+from hcnb.experiments.studies import ABLATIONS, UNKNOWN_EPOCHS, Study
 
 _EMBEDDED_SHARE = 10  # on the embedded digits, a study gets one label in this many
 
@@ -58,7 +58,7 @@ def named(
     """What a call of `study` asks for. None means the table's entry, from its records."""
     if params.NOTEBOOK == "ablations" and name in ABLATIONS:
         # A function for a study that takes none makes it the user's own, under the same name.
-        is_ours = measure is None or ABLATIONS[name].method == "notebook"
+        is_ours = measure is None or ABLATIONS[name].measure
         if is_ours:
             selected = ablations(params).get(name)
             return _with_call(selected, params, measure, key) if selected and measure else selected
@@ -69,7 +69,7 @@ def named(
         raise ValueError("a study of your own needs the parameters `checkpoints` and `seed`")
     # A study may well read `delta` or `sigma`, so its name covers those too.
     call = Call(params, key, [measure], inputs=name, ignored=())
-    return replace(_own(name, params, call).without_noise(), method="notebook")
+    return replace(_own(name, params, call).without_noise(), measure=describe(measure))
 
 
 def _with_call(

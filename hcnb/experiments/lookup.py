@@ -1,15 +1,21 @@
 """Find each run of a study among the records, or else compute it and record it."""
 
+import json
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
 
 from hcnb.experiments import datasets
 from hcnb.experiments.readers import Parameters
 from hcnb.experiments.records import Measurements, Record, new_file, read_stored, stored_files
-from hcnb.experiments.reuse import hand_on, handed_on
+from hcnb.experiments.reuse import Call, hand_on, handed_on
+from hcnb.experiments.rows import Found
 from hcnb.experiments.settings import RecordKey, Settings
-from hcnb.experiments.studies.rows import Found
-from hcnb.experiments.studies.table import PAPER_SCALE, Study
+from hcnb.experiments.studies import PAPER_SCALE, Study
+from hcnb.plumbing.files import Arrays
 
 if TYPE_CHECKING:
     from hcnb.experiments.pipeline import Source
@@ -59,31 +65,41 @@ def find_or_compute(study: Study, params: Parameters, data: "Source | None" = No
         data = datasets.on_disk(study.dataset, params.data_dir)
     found = []
     for key in study.record_keys(data.digest if data else committed_digest(study)):
-        reused = _reusable(study, key, params)
+        # The loss matrix beside a study's measurements is ours, whoever wrote its function.
+        call = None if study.measure and not key.kind else study.call
+        reused = _reusable(call, key, params)
         if reused:
             found.append(reused)
             continue
-        if study.method == "notebook" and study.call is None:
+        if study.measure and study.call is None:
             raise ValueError(
-                f"the {study.name} study has no record of these settings: pass measure="
+                f"the {study.name} study has no record of these settings, and its loop is the "
+                f"function {study.measure} in ablations.ipynb. Copy that notebook again with "
+                "`hcnb copy`, or pass the function as measure="
             )
         if data is None and needs_our_data:
             data = datasets.download(study.dataset, params.data_dir)
         if data is not None:  # a download may differ from the data that was expected
             key = key._replace(settings=replace(key.settings, data_digest=data.digest))
-        record, is_new = _compute(study, key, data, params)
-        if study.call:
-            record = replace(record, key=study.call.key, parameters=study.call.own_parameters)
+        record: Record | Measurements
+        if call and key.kind:
+            record, is_new = _measure(call, key, params)
+        else:
+            from hcnb.experiments.pipeline import compute_record  # torch, which no record needs
+
+            assert data is not None
+            record, is_new = compute_record(data, key.settings, params)
+        if call:
+            record = replace(record, key=call.key, parameters=call.own_parameters)
         source = "computed" if is_new else "cached"
         file = new_file(key, params.output_dir)
         record.write(file)
-        hand_on(file, source, study.call.place if study.call else "")
+        hand_on(file, source, call.place if call else "")
         found.append(Found(record, source))
     return found
 
 
-def _reusable(study: Study, key: RecordKey, params: Parameters) -> Found | None:
-    call = study.call
+def _reusable(call: Call | None, key: RecordKey, params: Parameters) -> Found | None:
     file = new_file(key, params.output_dir)
     source = handed_on(file, call.place if call else "")
     if source:
@@ -96,18 +112,26 @@ def _reusable(study: Study, key: RecordKey, params: Parameters) -> Found | None:
     return Found(read_stored(files[0], key), "recorded")
 
 
-def _compute(
-    study: Study, key: RecordKey, data: "Source | None", params: Parameters
-) -> tuple[Record | Measurements, bool]:
-    """The record, and whether any of it was missing from the cache."""
-    # These load torch, which reading a record does not need.
-    from hcnb.experiments.pipeline import compute_record
+def _measure(call: Call, key: RecordKey, params: Parameters) -> tuple[Measurements, bool]:
+    """Call a notebook's function on one run. Also says whether it was missing from the cache."""
     from hcnb.experiments.provenance import provenance
-    from hcnb.experiments.studies.workspace import Workspace
+    from hcnb.models.runtime import isolated, pick_device
 
-    if key.kind is None:
-        assert data is not None
-        return compute_record(data, key.settings, params)
-    work = Workspace(study, key.settings, data, params)
-    values = study.code.measure(work)
-    return Measurements(key.kind, key.settings, values, provenance(work.device)), work.has_computed
+    (function,) = call.functions
+    device = pick_device(params.device)
+    snapshot = call.stage("study", key.settings, device.type)
+
+    def compute() -> Arrays:
+        with isolated():
+            return {"json": np.array(_as_json(function(key.settings)))}
+
+    rows = json.loads(snapshot.load_or(compute)["json"].item())
+    record = Measurements(str(key.kind), key.settings, {"rows": rows}, provenance(device))
+    return record, snapshot.advanced
+
+
+def _as_json(returned: Any) -> str:
+    """One dict or several, with arrays and tensors as lists, and missing values as None."""
+    table = pd.DataFrame([returned] if isinstance(returned, dict) else returned)
+    table = table.astype(object).where(table.notna(), None)
+    return json.dumps(table.to_dict("records"), allow_nan=False, default=methodcaller("tolist"))

@@ -5,9 +5,7 @@ A sweep and a user's own study are a `Study` too: selection.py makes them from t
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from importlib import import_module
 from itertools import product
-from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
 from hcnb.experiments.settings import (
@@ -39,14 +37,12 @@ class Study:
     variants: tuple[Variant | None, ...] = (None,)
     recipe: Recipe | None = None  # None stands for the paper's MNIST training
 
-    # The file in this folder that measures one run, and turns the results into rows.
-    method: str = "matrix"
-    # For the method "notebook": the name of the function that the notebook passes as `measure`,
-    # and the key that it passes. Only that call gets the committed records.
+    # A run yields a loss matrix, unless the study names a notebook's function as its `measure`.
+    # Only a call that passes this function with this `key` gets the committed records.
     measure: str = ""
     key: str = FIRST_KEY
     call: "Call | None" = None  # of a notebook's own functions, once it has passed them
-    kind: str = ""  # ends its records' names. Give a new one when its method changes
+    kind: str = ""  # ends the names of its measured records; by default its name does
     matrix_draws: int | None = None  # if set, each measured run also gets a loss matrix
     needs_noise_because: str = ""  # if set, the parameter sigma must be above 0
 
@@ -55,11 +51,6 @@ class Study:
     dataset: str = "mnist"
     digest: str | None = None
     made_by: str = "paper"  # the shipped parameter file that makes its committed records
-
-    @property
-    def code(self) -> ModuleType:
-        """The file of its method. It is loaded late, because most of them need torch."""
-        return import_module(f"{__package__}.{self.method}")
 
     def runs(self, data_digest: str) -> Iterator[Settings]:
         axes = self.variants, self.seeds, self.checkpoints, self.epochs, self.sigmas
@@ -80,7 +71,7 @@ class Study:
         for run in self.runs(data_digest):
             if self.matrix_draws:
                 yield RecordKey(replace(run, draws=self.matrix_draws))
-            if self.method == "matrix":
+            if not self.measure:
                 yield RecordKey(run)
             else:
                 suffix = "" if self.key == FIRST_KEY else f"-{self.key}"
@@ -145,8 +136,8 @@ STUDIES = _by_name(
         "baselines",
         checkpoints=PAPER_CHECKPOINTS["mnist"],
         draws=1000,
-        method="baseline",
         kind="baseline",
+        measure="measure_baselines",
         matrix_draws=7000,
         needs_noise_because="the KL divergence is infinite at sigma = 0",
     ),
@@ -157,8 +148,8 @@ STUDIES = _by_name(
         epochs=(60,),
         sigmas=(1e-2,),
         draws=200,
-        method="active",
         kind="active-2",
+        measure="learn_actively",
     ),
     Study(
         "budgets",
@@ -167,47 +158,42 @@ STUDIES = _by_name(
         epochs=(5,),
         sigmas=(1e-2,),
         draws=50,
-        method="budgets",
         kind="budgets-shifted",
+        measure="try_each_rule",
     ),
     Study(
         "unseen",
         checkpoints=PAPER_CHECKPOINTS["mnist"],
         epochs=(20,),
-        method="notebook",
         measure="from_n_labels",
     ).without_noise(),
     Study(
         "pac-bayes",
         checkpoints=(*PAPER_CHECKPOINTS["mnist"], 55000),
         epochs=(25,),
-        method="notebook",
         measure="dziugaite_roy",
     ).without_noise(),
     Study(
         "family",
         checkpoints=(10000,),
         epochs=(10,),
-        method="notebook",
         measure="train_family",
     ).without_noise(),
     Study(
         "norms",
         checkpoints=PAPER_CHECKPOINTS["mnist"],
-        method="notebook",
         measure="measure_norms",
     ).without_noise(),
     Study(
         "causes",
         checkpoints=(500, 30000),
-        method="notebook",
         measure="try_each_loss",
     ).without_noise(),
     Study(
         "pretrained-labels",
         checkpoints=PAPER_CHECKPOINTS["cifar100"],
         epochs=UNKNOWN_EPOCHS,
-        method="notebook",
+        measure="label_the_pool",
         dataset="pretrained",
         digest=PRETRAINED_DIGESTS["pretrained-labels"],
         made_by="pretrained",
