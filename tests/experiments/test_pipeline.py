@@ -67,6 +67,7 @@ def test_another_label_rule_is_retrained(recompute, params, monkeypatch):
     assert other.largest_hessian != first.largest_hessian
 
 
+@pytest.mark.slow
 def test_only_an_edit_to_the_trainer_retrains(tmp_path):
     shutil.copytree(Path(hcnb.__file__).parent, package := tmp_path / "hcnb")
     program = """
