@@ -64,7 +64,7 @@ def test_a_loaded_classifier_audit_refuses_labels_that_it_would_not_save(tmp_pat
     make_audit(0, path=(file := tmp_path / "audit.json"))
     loaded = hcnb.load(file)
     (item,) = loaded.next(1)
-    for change in (loaded.add, {item: "a"}), (loaded.record, {item: 0}), (loaded.skip, [item]):
+    for change in (loaded.add, {item: "a"}), (loaded.skip, [item]):
         with pytest.raises(ValueError, match=r"ClassifierAudit\.open"):
             change[0](change[1])
     copy = hcnb.load(loaded.to_json())

@@ -1,4 +1,4 @@
-"""The sequential audit of any loss in [0, 1]."""
+"""What every sequential audit offers, and `Audit`, which takes any loss in [0, 1]."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,65 +16,17 @@ from hcnb.labels import sentences, weights
 from hcnb.labels.findings import Findings, Setup
 from hcnb.labels.items import Items
 from hcnb.labels.ledger import AUDIT_FORMAT, Answer, Ledger
-from hcnb.labels.order import Order, Weights, draw_order
+from hcnb.labels.order import Weights, draw_order
 from hcnb.labels.plan import checked_confidence
-from hcnb.plumbing.checks import (
-    as_array,
-    probability,
-    seed_or_fresh,
-    whole_number,
-)
+from hcnb.plumbing.checks import as_array, probability, seed_or_fresh, whole_number
 from hcnb.plumbing.files import Location
 from hcnb.plumbing.matching import match_rows
 
 
-class Audit:
-    """Bounds on a frozen model's mean loss over a pool, which hold after every label at once.
-
-    Label the items that `next` gives, `record` their losses, and stop whenever you like.
-
-    Parameters
-    ----------
-    confidence : array of shape (N,)
-        Higher where the model is more likely right. The bounds hold for any such ranking.
-    ids : N distinct integers or strings, optional
-        They default to 0 to N - 1. A Series with any other index needs them.
-    target : float, optional
-        The mean loss to certify or refute.
-    delta : float
-        The probability that `upper` is ever too low; likewise that `lower` is ever too high.
-    seed : int, optional
-        Fresh unless given. A model that was changed after an audit needs a new one.
-    known : mapping or Series, optional
-        The losses, by id, of items that were labelled beforehand. They are counted exactly.
-
-    Examples
-    --------
-    >>> audit = Audit(np.ones(1000), target=0.05, seed=0)
-    >>> audit.record(dict.fromkeys(audit.next(100), False))
-    >>> round(audit.upper, 4), audit.labels, audit.verdict
-    (0.0383, 100, 'certified')
-    """
+class SequentialAudit:
+    """What `Audit` and `ClassifierAudit` share. They differ in the answers that they take."""
 
     _latest: Findings | None = None
-
-    def __init__(
-        self,
-        confidence: ArrayLike,
-        ids: Iterable[int | str] | None = None,
-        target: float | None = None,
-        delta: float = 0.05,
-        seed: int | None = None,
-        *,
-        known: Mapping[Any, Any] | pd.Series | None = None,
-    ) -> None:
-        (scores,) = self._start_ledger(ids, confidence)
-        targets = {} if target is None else {"error": probability("target", target)}
-        if known is not None:
-            self._ledger.add(self._read_losses("known", known))
-        is_known = self._known_mask()
-        item_weights = weights.for_error(scores[~is_known], targets.get("error"))
-        self._fix_settings(targets, delta, seed, is_known, item_weights)
 
     def _start_ledger(self, ids: Any, confidence: ArrayLike, **columns: Any) -> list[Any]:
         """Start an empty ledger. Return the confidences and the other columns, in its order."""
@@ -121,10 +73,6 @@ class Audit:
     def _setup(self) -> Setup:
         return Setup(self._ledger)
 
-    @property
-    def _order(self) -> Order:
-        return self._setup.order
-
     # Asking and answering
 
     def next(self, count: int) -> list[Any]:
@@ -134,17 +82,6 @@ class Audit:
             ahead = self._setup.unanswered(steps=len(self._ledger.answers) + count)
             return self._ledger.hand_out(ahead[:count])
 
-    def record(self, losses: Mapping[Any, Any] | pd.Series, correct: bool = False) -> None:
-        """Take losses by id, in any order: booleans for "is wrong", or numbers in [0, 1].
-
-        A batch with an unknown id is refused whole. So is one that contradicts an earlier loss,
-        unless `correct` is True. The new loss then replaces the old one, and the change is logged.
-        """
-        with self._ledger.editing():
-            batch = self._read_losses("losses", losses)
-            news = {at: loss for at, loss in batch.items() if self._setup.is_news(at, loss)}
-            self._ledger.add(news, correct)
-
     def skip(self, ids: Iterable[Any], correct: bool = False) -> None:
         """Mark items that cannot be labelled: each counts as 1 in `upper` and as 0 in `lower`.
 
@@ -153,21 +90,6 @@ class Audit:
         with self._ledger.editing():
             positions = self._ledger.positions("ids", [ids] if np.isscalar(ids) else ids)
             self._ledger.add(dict.fromkeys(positions), correct)
-
-    def _read_losses(self, source: str, losses: Any) -> dict[int, Answer]:
-        pairs = self._ledger.read_by_id(source, losses, "losses")
-        positions = [position for position, _ in pairs]
-        values = as_array(source, [value for _, value in pairs])
-        if values.ndim != 1 or values.dtype.kind not in "biuf":
-            raise ValueError(f"{source} must have one boolean or number for each id")
-        is_outside = ~((values >= 0) & (values <= 1))
-        if is_outside.any():
-            name = self._ledger.name(positions[is_outside.argmax()])
-            raise ValueError(
-                f"{source} has {values[is_outside][0]} for id {name}: a loss must be from 0 to 1"
-            )
-        numbers = values.astype(float).tolist()
-        return self._ledger.merged(source, zip(positions, numbers, strict=True))
 
     # What the answers say
 
@@ -227,7 +149,7 @@ class Audit:
                 "an audit speaks of unseen data only if its pool is an independent sample that "
                 "played no part in training or selection: if so, pass independent_sample=True"
             )
-        if not len(self._order.positions):
+        if not len(self._setup.order.positions):
             raise ValueError("every item was known beforehand: use hcnb.holdout_bound")
         return _bound_on_unseen_data(self._now())
 
@@ -238,11 +160,82 @@ class Audit:
         """The audit as text for `hcnb.load`. A `path` is replaced only if nothing in it is lost."""
         self._ledger.refresh()
         if path is not None:
-            self._ledger.save_copy(path, self._setup.loss)
+            self._ledger.save_copy(path)
         return self._ledger.to_json()
 
 
-def findings_of(audit: Audit) -> Findings:
+class Audit(SequentialAudit):
+    """Bounds on a frozen model's mean loss over a pool, which hold after every label at once.
+
+    Label the items that `next` gives, `record` their losses, and stop whenever you like.
+
+    Parameters
+    ----------
+    confidence : array of shape (N,)
+        Higher where the model is more likely right. The bounds hold for any such ranking.
+    ids : N distinct integers or strings, optional
+        They default to 0 to N - 1. A Series with any other index needs them.
+    target : float, optional
+        The mean loss to certify or refute.
+    delta : float
+        The probability that `upper` is ever too low; likewise that `lower` is ever too high.
+    seed : int, optional
+        Fresh unless given. A model that was changed after an audit needs a new one.
+    known : mapping or Series, optional
+        The losses, by id, of items that were labelled beforehand. They are counted exactly.
+
+    Examples
+    --------
+    >>> audit = Audit(np.ones(1000), target=0.05, seed=0)
+    >>> audit.record(dict.fromkeys(audit.next(100), False))
+    >>> round(audit.upper, 4), audit.labels, audit.verdict
+    (0.0383, 100, 'certified')
+    """
+
+    def __init__(
+        self,
+        confidence: ArrayLike,
+        ids: Iterable[int | str] | None = None,
+        target: float | None = None,
+        delta: float = 0.05,
+        seed: int | None = None,
+        *,
+        known: Mapping[Any, Any] | pd.Series | None = None,
+    ) -> None:
+        (scores,) = self._start_ledger(ids, confidence)
+        targets = {} if target is None else {"error": probability("target", target)}
+        if known is not None:
+            self._ledger.add(self._read_losses("known", known))
+        is_known = self._known_mask()
+        item_weights = weights.for_error(scores[~is_known], targets.get("error"))
+        self._fix_settings(targets, delta, seed, is_known, item_weights)
+
+    def record(self, losses: Mapping[Any, Any] | pd.Series, correct: bool = False) -> None:
+        """Take losses by id, in any order: booleans for "is wrong", or numbers in [0, 1].
+
+        A batch with an unknown id is refused whole. So is one that contradicts an earlier loss,
+        unless `correct` is True. The new loss then replaces the old one, and the change is logged.
+        """
+        with self._ledger.editing():
+            self._ledger.add(self._read_losses("losses", losses), correct)
+
+    def _read_losses(self, source: str, losses: Any) -> dict[int, Answer]:
+        pairs = self._ledger.read_by_id(source, losses, "losses")
+        positions = [position for position, _ in pairs]
+        values = as_array(source, [value for _, value in pairs])
+        if values.ndim != 1 or values.dtype.kind not in "biuf":
+            raise ValueError(f"{source} must have one boolean or number for each id")
+        is_outside = ~((values >= 0) & (values <= 1))
+        if is_outside.any():
+            name = self._ledger.name(positions[is_outside.argmax()])
+            raise ValueError(
+                f"{source} has {values[is_outside][0]} for id {name}: a loss must be from 0 to 1"
+            )
+        numbers = values.astype(float).tolist()
+        return self._ledger.merged(source, zip(positions, numbers, strict=True))
+
+
+def findings_of(audit: SequentialAudit) -> Findings:
     """All that the audit knows now. A report needs more of it than users are offered."""
     return audit._now()
 

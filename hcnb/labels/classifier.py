@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from hcnb.certificate import percent, rounded
 from hcnb.labels import sentences, weights
-from hcnb.labels.audit import Audit
+from hcnb.labels.audit import Audit, SequentialAudit
 from hcnb.labels.classes import Classes, is_blank, is_cannot_label
 from hcnb.labels.items import pack, plain
 from hcnb.labels.ledger import AUDIT_FORMAT, CANNOT_LABEL, Answer, Ledger, RefusedItems, shown
@@ -44,7 +44,7 @@ class OtherModelBound:
         return self._sentence
 
 
-class ClassifierAudit(Audit):
+class ClassifierAudit(SequentialAudit):
     """Certify a frozen classifier on a pool of items, from the true labels of a few of them.
 
     Have the items that `next` gives labelled, `add` the labels, and stop whenever you like.
@@ -209,14 +209,7 @@ class ClassifierAudit(Audit):
             batch = self._read_labels("labels", pairs, names)
             if not unasked:
                 self._check_asked(batch, listed=[position for position, _ in pairs])
-            # A label may take the place of a bare loss from `record` that agrees with it.
-            refined = {
-                position
-                for position, label in batch.items()
-                if not isinstance(ledger.answers.get(position), str)
-                and not self._setup.is_news(position, label)
-            }
-            ledger.add(batch, correct, refined)
+            ledger.add(batch, correct)
             ledger.set_classes(names.names)
 
     def _check_asked(self, batch: Iterable[int], listed: list[int]) -> None:
@@ -251,15 +244,6 @@ class ClassifierAudit(Audit):
             )
         return self._ledger.merged(source, answers)
 
-    def record(self, losses: Mapping[Any, Any] | pd.Series, correct: bool = False) -> None:
-        """Take losses in place of labels, as `Audit.record` does.
-
-        A loss can bound the error, but no other metric and no other model. So prefer `add`.
-        """
-        if not self._setup.is_only_about_error:
-            raise ValueError("this audit's requirements need the labels themselves: call add")
-        super().record(losses, correct)
-
     @property
     def answers(self) -> dict[Any, Any]:
         """Each label by id, known ones included. It is None where an item cannot be labelled."""
@@ -268,7 +252,7 @@ class ClassifierAudit(Audit):
         labels = {
             position: names.name_of(answer)
             for position, answer in self._ledger.answers.items()
-            if answer is None or isinstance(answer, str)  # a bare loss is no label
+            if answer is None or isinstance(answer, str)  # an old file may hold bare losses
         }
         return self._ledger.by_id(labels)
 
@@ -342,7 +326,7 @@ def open_classifier_ledger(path: Location) -> Ledger:
     return ledger
 
 
-def audit_of(ledger: Ledger) -> Audit:
+def audit_of(ledger: Ledger) -> SequentialAudit:
     """The audit that a stored ledger holds. Only a classifier's audit has predictions."""
     kind = Audit if ledger.settings["model"] is None else ClassifierAudit
     return kind._from_ledger(ledger)

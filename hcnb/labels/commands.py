@@ -7,7 +7,7 @@ from typing import Any, cast
 import pandas as pd
 
 from hcnb.labels import sheet_rows, sheets
-from hcnb.labels.audit import Audit
+from hcnb.labels.audit import SequentialAudit
 from hcnb.labels.classes import Classes, as_number, spelling
 from hcnb.labels.classifier import ClassifierAudit, audit_of, open_classifier_ledger
 from hcnb.labels.items import Items
@@ -141,6 +141,6 @@ def _refuse_merged_classes(classes: Sequence[str]) -> None:
             )
 
 
-def load(state: Path) -> Audit:
+def load(state: Path) -> SequentialAudit:
     """Open an audit of either kind. One without predictions has a status and a report too."""
     return audit_of(Ledger.open(state, AUDIT_FORMAT))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 
 from hcnb.labels.classes import spelling
 from hcnb.labels.items import unpack
-from hcnb.labels.ledger import Answer, Ledger, Loss
+from hcnb.labels.ledger import Answer, Ledger
 from hcnb.labels.order import Order
 from hcnb.labels.requirements import ROW_TYPES, SIGNS, ErrorRow, Group, Losses, Row
 from hcnb.plumbing.files import array_digest
@@ -82,10 +82,6 @@ class Setup:
             return float(answer != str(self.ledger.classes[self.predictions[position]]))
         return math.nan if answer is None else float(answer)
 
-    def is_news(self, position: int, answer: Answer) -> bool:
-        """Whether the answer gives the item a loss that the ledger does not already imply."""
-        return self.loss(position, answer) != self.loss(position, self.ledger.answers.get(position))
-
     def positive_class_loss(self, position: int, answer: Answer) -> float:
         """The loss is 1 for a false positive or a false negative."""
         if not isinstance(answer, str):
@@ -103,7 +99,7 @@ class Findings:
         self.answers = dict(answers)  # a copy, since the ledger's may change before we use them
         self.revision = setup.ledger.revision
 
-    def _losses(self, loss: Loss) -> Losses:
+    def _losses(self, loss: Callable[[int, Answer], float]) -> Losses:
         answers = self.answers
         values = np.full(self.setup.ledger.items.size, math.nan)
         values[list(answers)] = [loss(position, answer) for position, answer in answers.items()]

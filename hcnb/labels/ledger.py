@@ -7,7 +7,7 @@ several people share. Each change is then made under a lock, on the file's lates
 import copy
 import errno
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +34,6 @@ VERSION = 2  # of both
 NEWEST = {AUDIT_FORMAT: VERSION, POOL_FORMAT: 3}  # only a pool that was rescued needs version 3
 CANNOT_LABEL = "cannot-label"
 Answer = str | int | float | None  # None says that the item cannot be labelled
-Loss = Callable[[int, Answer], float]
 _STAMP_BYTES = 100
 
 
@@ -214,20 +213,15 @@ class Ledger:
             and (self.answers[position] is not None or position in corrected)
         ]
 
-    def add(
-        self, batch: Mapping[int, Answer], correct: bool = False, refined: Collection[int] = ()
-    ) -> None:
-        """Take the whole batch, or none of it.
-
-        The `refined` items are no contradictions: each gets a label that agrees with its old loss.
-        """
+    def add(self, batch: Mapping[int, Answer], correct: bool = False) -> None:
+        """Take the whole batch, or none of it."""
         if self.copied_from:
             raise ValueError(
                 f"hcnb.load gave a copy, so no label would be saved in {self.copied_from}. To go "
                 "on with that audit, use hcnb.ClassifierAudit.open(path). "
                 "For a copy to try things on, use hcnb.load(audit.to_json())"
             )
-        changed = [position for position in self.contradictions(batch) if position not in refined]
+        changed = self.contradictions(batch)
         if changed and not correct:
             raise self.refusal(batch, changed)
         for position, name in zip(changed, self.ids(changed), strict=True):
@@ -381,18 +375,14 @@ class Ledger:
     def to_json(self) -> str:
         return dump_document(self.kind, self._version, self._content(), None)
 
-    def save_copy(self, path: Location, loss: Loss | None = None) -> None:
-        """Write the ledger there once. An existing file is replaced only if nothing in it is lost.
-
-        `loss` gives an answer's loss. With it, a bare loss in the file is kept by a label of ours
-        that agrees with it.
-        """
+    def save_copy(self, path: Location) -> None:
+        """Write the ledger there once. A file is replaced only if nothing in it is lost."""
         file = _absolute(path)
         with _lock(file):
-            check_replaceable(file, "copy of this audit", lambda: self._take_over_from(file, loss))
+            check_replaceable(file, "copy of this audit", lambda: self._take_over_from(file))
             self._write(file)
 
-    def _take_over_from(self, file: Path, loss: Loss | None) -> bool:
+    def _take_over_from(self, file: Path) -> bool:
         """Returns whether the file is an earlier state of this ledger."""
         try:
             saved = self.open(file, self.kind)
@@ -400,13 +390,13 @@ class Ledger:
             return False
         if not self._is_about_the_same(saved):
             return False
-        if not self._has_all_of(saved, loss):
+        if not self._has_all_of(saved):
             raise ValueError(f"{file} has labels that this audit lacks: open it, and go on")
         self.asked = saved.asked | self.asked
         self.classes = list(dict.fromkeys([*self.classes, *saved.classes]))
         return True
 
-    def _has_all_of(self, older: "Ledger", loss: Loss | None) -> bool:
+    def _has_all_of(self, older: "Ledger") -> bool:
         """Whether we hold every answer of the `older` ledger, or a later correction of it."""
         count = len(older.corrections)
         if self.corrections[:count] != older.corrections:
@@ -414,15 +404,10 @@ class Ledger:
         as_it_was = dict(self.answers)
         for correction in reversed(self.corrections[count:]):
             as_it_was[correction["position"]] = correction["before"]
-        for position, answer in older.answers.items():
-            if position not in as_it_was:
-                return False
-            ours = as_it_was[position]
-            if loss and isinstance(answer, float):
-                ours = loss(position, ours)
-            if answer not in (None, ours):
-                return False
-        return True
+        return all(
+            position in as_it_was and answer in (None, as_it_was[position])
+            for position, answer in older.answers.items()
+        )
 
 
 def _absolute(path: Location) -> Path:

@@ -14,7 +14,7 @@ import numpy as np
 
 from hcnb import __version__
 from hcnb.labels import sentences
-from hcnb.labels.audit import Audit, findings_of
+from hcnb.labels.audit import SequentialAudit, findings_of
 from hcnb.labels.findings import Findings
 from hcnb.labels.ledger import CANNOT_LABEL
 from hcnb.labels.requirements import SIGNS, Row
@@ -47,7 +47,7 @@ _ASSUMPTIONS = [
 ]
 
 
-def status(audit: Audit, as_json: bool, independent_sample: bool) -> str:
+def status(audit: SequentialAudit, as_json: bool, independent_sample: bool) -> str:
     unseen = audit.holdout_bound(independent_sample=True) if independent_sample else None
     if not as_json:
         return str(audit) if unseen is None else f"{audit}\nAs a separate claim: {unseen}"
@@ -98,7 +98,7 @@ def _without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def write_page(audit: Audit, page: Path) -> None:
+def write_page(audit: SequentialAudit, page: Path) -> None:
     findings = findings_of(audit)
     check_replaceable(page, "report", lambda: _is_report(page))
     facts = _summary(findings)

@@ -44,7 +44,7 @@ def public_pool(file):
 
 def first_crossing(audit, wrong):
     """The first count of labels at which the bets reject the target. No verdict comes sooner."""
-    order = audit._order.positions
+    order = audit._setup.order.positions
     (unlabelled,) = audit._now().rows
 
     def has_crossed(count):

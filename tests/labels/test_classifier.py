@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hcnb
+from hcnb.plumbing import files
 
 RNG = np.random.default_rng(0)
 SIZE = 2000
@@ -22,7 +25,11 @@ def audited(count, **options):
 
 def test_labels_give_the_same_bounds_as_their_losses():
     ours = audited(300, require="error<=0.1")
-    plain = hcnb.ClassifierAudit(PREDICTIONS, CONFIDENCE, require="error<=0.1", seed=0)
+    # An audit of losses would draw another order, so it is given this one.
+    stored = json.loads(hcnb.Audit(CONFIDENCE, target=0.1, seed=0).to_json())
+    stored["settings"]["order"] = json.loads(ours.to_json())["settings"]["order"]
+    del stored["checksum"]
+    plain = hcnb.load(files.dump_document(stored["format"], stored["version"], stored, None))
     plain.record({item: PREDICTIONS[item] != TRUTH[item] for item in plain.next(300)})
     assert str(ours) == str(plain) == str(hcnb.load(ours.to_json()))
     (row,) = ours.table().itertuples(index=False)
@@ -80,20 +87,6 @@ def test_a_blank_label_is_pending_and_a_strange_one_refuses_the_whole_batch():
     with pytest.raises(ValueError, match=r"the label 'brid' .* for the id 'c'"):
         audit.add({"b": "bird", "c": "brid"}, classes=["bird"])
     assert audit.to_json() == before
-
-
-def test_a_label_may_replace_a_bare_loss_that_agrees_with_it(tmp_path):
-    audit = hcnb.ClassifierAudit(["cat", "dog"], [1, 2])
-    audit.record({0: True, 1: False})
-    audit.to_json(tmp_path / "audit.json")
-    audit.add({0: "dog"})
-    audit.to_json(tmp_path / "audit.json")
-    audit.record({0: True})
-    with pytest.raises(ValueError, match="already has the loss 0"):
-        audit.add({1: "cat"})
-    assert audit.answers == {0: "dog"} and "correction" not in str(audit)
-    with pytest.raises(ValueError, match="need the labels themselves"):
-        audited(1, require="recall>=0.5", positive=1).record({0: True})
 
 
 def test_the_same_call_goes_on_from_its_file_even_after_a_correction(tmp_path):

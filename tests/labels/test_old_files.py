@@ -36,7 +36,7 @@ def test_an_audit_goes_on_in_the_same_order_with_bounds_no_looser(name, copy_of)
     expected = EXPECTED[name]
     for _ in "as it was", "saved again":
         audit = hcnb.load(file)
-        assert isinstance(audit, hcnb.Audit)
+        assert type(audit) is (hcnb.ClassifierAudit if "commands" in name else hcnb.Audit)
         assert expected["lower"] <= audit.lower < audit.upper <= expected["upper"]
         assert audit.next(12) == expected["next"]
         for field in "labels", "verdict", "seed":
@@ -58,8 +58,6 @@ def test_the_commands_go_on_with_their_old_file(copy_of, tmp_path):
     assert cli.main(["audit", "add", str(file), str(batch)]) == 0
     audit = hcnb.ClassifierAudit.open(file)
     assert audit.labels == expected["labels"] + 12
-    audit.record({audit.next(1)[0]: 0.5})
-    assert "mean loss" in str(hcnb.load(file))
 
 
 def test_an_audit_keeps_its_labels():
@@ -105,6 +103,20 @@ def test_a_pool_keeps_its_labels_under_other_settings(copy_of):
 def test_a_rescued_pool_of_version_3_opens_without_ids(copy_of):
     pool = hcnb.Pool(fit, 600, 200, path=copy_of("labels-v3.json"))
     assert len(pool.answers) == 44 and all(TRUTH[at] == pool.answers[at] for at in pool.answers)
+
+
+def test_a_classifiers_audit_that_holds_bare_losses_keeps_its_bounds_and_goes_on(copy_of):
+    audit = hcnb.ClassifierAudit.open(copy_of("version-2/audit-with-bare-losses.json"))
+    assert (audit.lower, audit.upper) == pytest.approx((0.0075, 0.13833707978764853), abs=1e-12)
+    assert (audit.labels, len(audit.answers), audit.verdict) == (60, 30, "certified")
+    assert audit.next(5) == [0, 132, 152, 4, 35] and "mean loss" in str(audit)
+    other = audit.bound_for(["cat"] * 200)
+    assert (other.lower, other.upper) == pytest.approx((0.08, 0.6383370797876485), abs=1e-12)
+
+    with pytest.raises(ValueError, match=r"id 83 already has the loss 1.*correct=True"):
+        audit.add({83: "cat"})
+    audit.add({83: "cat", 0: "cat"}, correct=True)
+    assert (audit.labels, len(audit.answers)) == (61, 32)
 
 
 def test_version_2_files_open_whole(copy_of):
