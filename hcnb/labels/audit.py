@@ -240,6 +240,11 @@ def findings_of(audit: SequentialAudit) -> Findings:
     return audit._now()
 
 
+def ledger_of(audit: SequentialAudit) -> Ledger:
+    """The commands need it to find a row's item, and users are not offered it."""
+    return audit._ledger
+
+
 def _bound_on_unseen_data(findings: Findings) -> HoldoutBound:
     setup = findings.setup
     sample = findings.overall.sample

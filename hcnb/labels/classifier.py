@@ -140,7 +140,10 @@ class ClassifierAudit(SequentialAudit):
     @classmethod
     def open(cls, path: Location) -> Self:
         """Go on with the audit in that file. Every batch and label is saved there at once."""
-        return cls._from_ledger(open_classifier_ledger(path))
+        ledger = Ledger.open(path, AUDIT_FORMAT)
+        if ledger.settings["model"] is None:
+            raise ValueError(f"{path} was started in Python and has no predictions: use hcnb.load")
+        return cls._from_ledger(ledger)
 
     def _go_on_from(self, path: Location, has_seed: bool) -> None:
         """Become the audit in that file, if the same call made it."""
@@ -317,13 +320,6 @@ class ClassifierAudit(SequentialAudit):
             f"{sentences.counted(len(disputed), 'item')}, with {len(unlabelled):,} still to label."
         )
         return OtherModelBound(upper, lower, unlabelled, sentence)
-
-
-def open_classifier_ledger(path: Location) -> Ledger:
-    ledger = Ledger.open(path, AUDIT_FORMAT)
-    if ledger.settings["model"] is None:
-        raise ValueError(f"{path} was started in Python and has no predictions: use hcnb.load")
-    return ledger
 
 
 def audit_of(ledger: Ledger) -> SequentialAudit:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hcnb.plumbing.checks import count_argument, probability
+from hcnb.plumbing.checks import count_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,43 +68,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def act(given: argparse.Namespace) -> int:
-    from hcnb.labels import commands, report
+    """Take the step that was asked for, and return the exit status."""
+    from hcnb.labels import commands  # it loads pandas, which the other commands are spared
 
-    if given.step == "start":
-        print(_start(given))
-    elif given.step == "next":
-        print(commands.write_batch(given.state, given.count, given.batch))
-    elif given.step == "add":
-        columns = {"id": given.id, "label": given.label}
-        flags = {"correct": given.correct, "unasked": given.unasked}
-        print(commands.add(given.state, given.batches, columns, given.classes, **flags))
-    elif given.step == "report":
-        report.write_page(commands.load(given.state), given.page)
-        print(f"Wrote {given.page}.")
-    else:
-        audit = commands.load(given.state)
-        print(report.status(audit, given.json, given.independent_sample))
-        if given.check and audit.verdict != "certified":
-            return 1
-    return 0
-
-
-def _start(given: argparse.Namespace) -> str:
-    from hcnb.labels import commands
-
-    require = list(given.require)
-    if given.target is not None:
-        require.append(f"error<={probability('target', given.target)}")
-    return commands.start(
-        given.predictions,
-        given.state,
-        columns={"id": given.id, "prediction": given.prediction, "confidence": given.confidence},
-        by=given.by,
-        known=given.known,
-        label_column=given.label,
-        classes=given.classes,
-        require=require,
-        positive=given.positive,
-        delta=given.delta,
-        seed=given.seed,
-    )
+    steps = {
+        "start": commands.start,
+        "next": commands.write_batch,
+        "add": commands.add,
+        "status": commands.status,
+        "report": commands.write_report,
+    }
+    return steps[given.step](given)

@@ -1,133 +1,153 @@
-"""`hcnb audit`: a shell around `ClassifierAudit`, for labels that travel in spreadsheets."""
+"""`hcnb audit`: a shell around `ClassifierAudit`, for labels that travel in spreadsheets.
 
+Each step takes the arguments that cli.py defines, prints what it did, and returns the exit status.
+"""
+
+import json
+from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, cast
 
 import pandas as pd
 
-from hcnb.labels import sheet_rows, sheets
-from hcnb.labels.audit import SequentialAudit
+from hcnb.labels import report, sheet_rows, sheets
+from hcnb.labels.audit import findings_of, ledger_of
 from hcnb.labels.classes import Classes, as_number, spelling
-from hcnb.labels.classifier import ClassifierAudit, audit_of, open_classifier_ledger
+from hcnb.labels.classifier import ClassifierAudit, audit_of
 from hcnb.labels.items import Items
 from hcnb.labels.ledger import AUDIT_FORMAT, Ledger, shown
 from hcnb.labels.sentences import counted
 from hcnb.labels.sheet_rows import LabelRows
-from hcnb.labels.sheets import Columns
-from hcnb.plumbing.checks import brief
+from hcnb.plumbing.checks import brief, probability
 from hcnb.plumbing.files import check_replaceable
 
 
-def start(
-    predictions: Path,
-    state: Path,
-    columns: Columns,
-    by: Sequence[str],
-    known: Path | None,
-    label_column: str | None,
-    classes: Sequence[str],
-    **settings: Any,
-) -> str:
-    """Start an audit in the file `state`. Return a text on what was read, and the status."""
-    if state.exists():
-        raise ValueError(f"{state} already exists: go on with it, or choose a new name")
-    group_columns = {f"by {name}": name for name in by}
-    table = sheet_rows.read_predictions(predictions, {**columns, **group_columns})
+def start(given: Namespace) -> int:
+    """Start an audit in a new file."""
+    require = list(given.require)
+    if given.target is not None:
+        require.append(f"error<={probability('target', given.target)}")
+    if given.state.exists():
+        raise ValueError(f"{given.state} already exists: go on with it, or choose a new name")
+    columns = {"id": given.id, "prediction": given.prediction, "confidence": given.confidence}
+    group_columns = {f"by {name}": name for name in given.by}
+    table = sheet_rows.read_predictions(given.predictions, columns | group_columns)
     # Sorted by id, so that a seed gives one audit whatever the order of the rows. Python sorts
     # texts several times faster than pandas does.
     texts = table.cells.id.tolist()
     rows = table.cells.iloc[sorted(range(len(texts)), key=texts.__getitem__)]
     predicted = list(dict.fromkeys(map(spelling, rows.prediction.unique())))
-    classes = [name.strip() for name in classes]
+    classes = [name.strip() for name in given.classes]
     _refuse_merged_classes([*predicted, *classes])
 
     ids = pd.Index(rows.id)
     groups = rows[list(group_columns)].rename(columns=group_columns).reset_index(drop=True)
     ledger = Ledger(AUDIT_FORMAT, Items(len(ids), ids))  # only to look up the known items' ids
-    files = [known] if known else []
+    files = [given.known] if given.known else []
     try:
-        given = LabelRows(files, {"id": columns["id"], "label": label_column}, ledger)
+        known = LabelRows(files, {"id": given.id, "label": given.label}, ledger)
     except sheets.MissingColumns:  # --id may be meant for the predictions alone
-        given = LabelRows(files, {"id": None, "label": label_column}, ledger)
-    with given.naming_rows():
+        known = LabelRows(files, {"id": None, "label": given.label}, ledger)
+    with known.naming_rows():
         audit = ClassifierAudit(
             rows.prediction.array,
             rows.confidence.to_numpy(float),
             ids,
-            groups=groups if by else None,
-            known=given.by_id(),
+            require=require,
+            positive=given.positive,
+            groups=groups if given.by else None,
+            known=known.by_id(),
             classes=classes,
-            path=state,
+            delta=given.delta,
+            seed=given.seed,
+            path=given.state,
             _source={
                 "separator": table.separator,
                 "is_reordered": not rows.index.is_monotonic_increasing,
             },
-            **settings,
         )
     listed = brief(repr(sorted(predicted)))
-    lines = [f"Read {len(rows):,} predictions, of {len(predicted):,} classes: {listed}."]
+    print(f"Read {len(rows):,} predictions, of {len(predicted):,} classes: {listed}.")
     names = pd.Index(predicted)
     alike = names[names.str.casefold().duplicated(keep=False)]
     if len(alike):
-        lines.append(f"These count as different classes: {brief(repr(alike.tolist()))}.")
-    return "\n".join([*lines, str(audit)])
+        print(f"These count as different classes: {brief(repr(alike.tolist()))}.")
+    print(audit)
+    return 0
 
 
-def write_batch(state: Path, count: int, batch: Path) -> str:
+def write_batch(given: Namespace) -> int:
     """Write the next ids to label. The file has no predictions, which would sway the labellers."""
-    ledger = open_classifier_ledger(state)
-    sheets.check_batch_file(batch, min(count, ledger.items.size))
+    audit = ClassifierAudit.open(given.state)
+    ledger = ledger_of(audit)
+    batch = given.batch
+    sheets.check_batch_file(batch, min(given.count, ledger.items.size))
     kind = "batch whose labels were all added"
     check_replaceable(batch, kind, lambda: sheet_rows.is_spent(batch, ledger))
-    ids = [str(name) for name in audit_of(ledger).next(count)]
+    ids = [str(name) for name in audit.next(given.count)]
     classes = [str(name) for name in ledger.classes]
     source = ledger.settings["model"]["source"]
     sheets.write_batch(batch, ids, source["separator"] if source else ",", classes)
-    lines = [f"Wrote {len(ids):,} ids to {batch}."]
+    print(f"Wrote {len(ids):,} ids to {batch}.")
     at_risk = [name for name in [*ids, *classes] if sheets.may_be_rewritten(name)]
     if at_risk and not sheets.is_workbook(batch):
-        lines.append(
+        print(
             "Warning: a spreadsheet that opens this CSV file may take an id or a class such as "
             f"{shown(at_risk[0])} for a number or a date, and change it. Ask for "
             f"{batch.with_suffix('.xlsx')} instead, whose cells are text."
         )
-    return "\n".join(lines)
+    return 0
 
 
-def add(
-    state: Path,
-    files: Sequence[Path],
-    columns: Columns,
-    classes: Sequence[str],
-    correct: bool,
-    unasked: bool,
-) -> str:
-    """Take all the files' labels, or none. Return a text on what was read, and the status."""
-    ledger = open_classifier_ledger(state)
-    audit = cast(ClassifierAudit, audit_of(ledger))
-    classes = [name.strip() for name in classes]
+def add(given: Namespace) -> int:
+    """Take all the files' labels, or none."""
+    audit = ClassifierAudit.open(given.state)
+    ledger = ledger_of(audit)
+    classes = [name.strip() for name in given.classes]
     if classes:
         _refuse_merged_classes([*map(str, ledger.classes), *classes])
-    given = LabelRows(files, columns, ledger)
+    batch = LabelRows(given.batches, {"id": given.id, "label": given.label}, ledger)
     labels_before = audit.labels
     corrections_before = len(ledger.corrections)
-    with given.naming_rows():
-        if not unasked:
-            given.refuse_rewritten_ids()
-        audit.add(given.by_id(), correct, unasked=unasked, classes=classes)
+    with batch.naming_rows():
+        if not given.unasked:
+            batch.refuse_rewritten_ids()
+        audit.add(batch.by_id(), given.correct, unasked=given.unasked, classes=classes)
 
     counts = f"{max(0, audit.labels - labels_before):,} new labels"
-    if correct:
+    if given.correct:
         counts += f", {counted(len(ledger.corrections) - corrections_before, 'correction')}"
-    empty = len(given.rows) - len(given.labelled)
-    lines = [f"Read {len(given.rows):,} rows: {counts}, and {empty:,} empty."]
+    empty = len(batch.rows) - len(batch.labelled)
+    print(f"Read {len(batch.rows):,} rows: {counts}, and {empty:,} empty.")
     names = Classes(ledger.classes)
-    for text in given.labelled.label.unique():
+    for text in batch.labelled.label.unique():
         name = names.name_of(text, otherwise=text)
         if as_number(spelling(text)) != as_number(spelling(name)):
-            lines.append(f"Read the label {shown(text)} as the class {shown(name)}.")
-    return "\n".join([*lines, str(audit)])
+            print(f"Read the label {shown(text)} as the class {shown(name)}.")
+    print(audit)
+    return 0
+
+
+def status(given: Namespace) -> int:
+    """Print the bounds. This step and the next also open an audit that has no predictions."""
+    audit = audit_of(Ledger.open(given.state, AUDIT_FORMAT))
+    unseen = audit.holdout_bound(independent_sample=True) if given.independent_sample else None
+    if given.json:
+        facts = report.summary(findings_of(audit))
+        if unseen is not None:
+            facts["unseen_upper"] = unseen.upper
+        print(json.dumps(facts))
+    else:
+        print(audit)
+        if unseen is not None:
+            print(f"As a separate claim: {unseen}")
+    return 1 if given.check and audit.verdict != "certified" else 0
+
+
+def write_report(given: Namespace) -> int:
+    audit = audit_of(Ledger.open(given.state, AUDIT_FORMAT))
+    report.write_page(findings_of(audit), given.page)
+    print(f"Wrote {given.page}.")
+    return 0
 
 
 def _refuse_merged_classes(classes: Sequence[str]) -> None:
@@ -139,8 +159,3 @@ def _refuse_merged_classes(classes: Sequence[str]) -> None:
                 f"a spreadsheet cannot tell the classes {brief(other)} and {brief(name)} apart: "
                 "spell them alike if they are one, or else put a letter before each"
             )
-
-
-def load(state: Path) -> SequentialAudit:
-    """Open an audit of either kind. One without predictions has a status and a report too."""
-    return audit_of(Ledger.open(state, AUDIT_FORMAT))

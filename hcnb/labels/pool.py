@@ -418,15 +418,7 @@ def label_pool(
     target: float | None = None,
     delta: float = 0.05,
     seed: int | None = None,
-    *,
-    batch: int | None = None,
-    path: Location | None = None,
-    rule: str | Rule = "margin",
-    audit_labels: int | None = None,
-    known: Mapping[int, Any] | pd.Series | None = None,
-    classes: Iterable[Any] = (),
-    ids: Iterable[int | str] | None = None,
-    target_of: str = "classifier",
+    **options: Any,
 ) -> LabelledPool:
     """Run a `Pool` to its end, where a function can give the labels at once.
 
@@ -439,7 +431,7 @@ def label_pool(
         `oracle(indices)` returns their true classes: in that order, or in a mapping or Series by
         index. It gets them in increasing order, and up to 500 at a time unless `batch` is given.
     others
-        As for `Pool`.
+        As for `Pool`. The `options` are its keywords, such as `batch`, `path` and `ids`.
 
     Returns
     -------
@@ -456,27 +448,12 @@ def label_pool(
     >>> len(result.bought), result.bound < 0.02
     (600, True)
     """
-    pool = Pool(
-        fit,
-        size,
-        budget,
-        target,
-        delta,
-        seed,
-        batch=batch,
-        path=path,
-        rule=rule,
-        audit_labels=audit_labels,
-        known=known,
-        classes=classes,
-        ids=ids,
-        target_of=target_of,
-    )
+    pool = Pool(fit, size, budget, target, delta, seed, **options)
     total = None if budget is None else pool._goal.limit
     with progress("Labels", total=total, unit="label") as bar:
         try:
             while pending := pool.next():
-                pool._ask(oracle, pending if batch else pending[:_MAX_ASKED])
+                pool._ask(oracle, pending if options.get("batch") else pending[:_MAX_ASKED])
                 bar.update(len(pool.answers) - bar.n)
             return pool.result
         except BaseException as error:

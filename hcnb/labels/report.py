@@ -3,7 +3,6 @@
 import base64
 import html
 import io
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,6 @@ import numpy as np
 
 from hcnb import __version__
 from hcnb.labels import sentences
-from hcnb.labels.audit import SequentialAudit, findings_of
 from hcnb.labels.findings import Findings
 from hcnb.labels.ledger import CANNOT_LABEL
 from hcnb.labels.requirements import SIGNS, Row
@@ -47,17 +45,7 @@ _ASSUMPTIONS = [
 ]
 
 
-def status(audit: SequentialAudit, as_json: bool, independent_sample: bool) -> str:
-    unseen = audit.holdout_bound(independent_sample=True) if independent_sample else None
-    if not as_json:
-        return str(audit) if unseen is None else f"{audit}\nAs a separate claim: {unseen}"
-    facts = _summary(findings_of(audit))
-    if unseen is not None:
-        facts["unseen_upper"] = unseen.upper
-    return json.dumps(facts)
-
-
-def _summary(findings: Findings) -> dict[str, Any]:
+def summary(findings: Findings) -> dict[str, Any]:
     """Everything that the page says, as JSON can hold it."""
     setup = findings.setup
     ledger = setup.ledger
@@ -98,10 +86,9 @@ def _without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def write_page(audit: SequentialAudit, page: Path) -> None:
-    findings = findings_of(audit)
+def write_page(findings: Findings, page: Path) -> None:
     check_replaceable(page, "report", lambda: _is_report(page))
-    facts = _summary(findings)
+    facts = summary(findings)
     meaning = _VERDICTS[findings.verdict]
     if not facts["require"]:
         meaning = "No requirement was set."

@@ -53,23 +53,16 @@ def read_requirements(texts: str | Iterable[str]) -> dict[str, float]:
     return targets
 
 
-class Counts(NamedTuple):
-    false_positives: float
-    false_negatives: float
-    flagged: int
-    items: int
-
-    def fraction(self, metric: str) -> tuple[float, float]:
-        """The metric's numerator and denominator."""
-        true_positives = self.flagged - self.false_positives
-        true_negatives = self.items - self.flagged - self.false_negatives
-        mistakes = self.false_positives + self.false_negatives
-        return {
-            "precision": (true_positives, self.flagged),
-            "recall": (true_positives, true_positives + self.false_negatives),
-            "f1": (2 * true_positives, 2 * true_positives + mistakes),
-            "fpr": (self.false_positives, self.false_positives + true_negatives),
-        }[metric]
+def fraction_of(metric: str, fp: float, fn: float, flagged: int, items: int) -> tuple[float, float]:
+    """A metric's numerator and denominator, at `fp` false positives and `fn` false negatives."""
+    true_positives = flagged - fp
+    true_negatives = items - flagged - fn
+    return {
+        "precision": (true_positives, flagged),
+        "recall": (true_positives, true_positives + fn),
+        "f1": (2 * true_positives, 2 * true_positives + (fp + fn)),
+        "fpr": (fp, fp + true_negatives),
+    }[metric]
 
 
 class Costs(NamedTuple):
@@ -240,8 +233,7 @@ class _Mistakes:
         self._size = len(group.order)
 
     def fraction(self, metric: str, fp: float, fn: float) -> tuple[float, float]:
-        """The metric's numerator and denominator, at those false positives and false negatives."""
-        return Counts(fp, fn, len(self._flagged), self._size).fraction(metric)
+        return fraction_of(metric, fp, fn, len(self._flagged), self._size)
 
     def costs(self, metric: str, rate: float) -> Costs:
         return costs_of(metric, rate, len(self._flagged), self._size)

@@ -20,7 +20,7 @@ BATCH = 1000
 ADD_TARGETS = {10**6: (1, 1500), 10**7: (10, 1500)}  # seconds and MB, by the number of items
 MEASURE = """
 import re, sys, time
-from hcnb.labels import commands, report
+from hcnb.labels import commands
 from hcnb import cli
 started = time.perf_counter()
 assert cli.main(sys.argv[1:]) == 0

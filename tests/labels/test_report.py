@@ -68,7 +68,8 @@ def test_each_plot_ends_at_the_tables_bounds(tmp_path, monkeypatch):
     audit.add({item: truth[item] for item in audit.next(600)})
     plotted = []
     monkeypatch.setattr(report, "_svg", lambda *given: plotted.append(given) or b"")
-    report.write_page(audit, tmp_path / "report.html")
+    audit.to_json(state := tmp_path / "state")
+    assert cli.main(["audit", "report", str(state), str(tmp_path / "report.html")]) == 0
     ((labels, curves, _),) = plotted
     assert (labels[0], labels[-1]) == (0, 600) and curves[:, 0].tolist() == [0, 1]
     assert curves[:, -1].tolist() == audit.table()[["lower", "upper"]].iloc[0].tolist()

@@ -11,7 +11,7 @@ from sklearn import metrics
 import hcnb
 from hcnb.labels import requirements, weights
 from hcnb.labels.order import Order
-from hcnb.labels.requirements import ROW_TYPES, SIGNS, Counts, Group, Losses, costs_of
+from hcnb.labels.requirements import ROW_TYPES, SIGNS, Group, Losses, costs_of, fraction_of
 
 METRICS = ["precision", "recall", "f1", "fpr"]
 
@@ -47,7 +47,7 @@ def test_a_requirement_is_met_exactly_where_its_costs_are_within_what_is_allowed
     for fp, fn, rate in itertools.product(range(7), range(9), [0.13, 0.41, 0.77]):
         flagged = np.arange(16) < 7
         positive = np.r_[np.arange(7) >= fp, np.arange(9) < fn]
-        numerator, denominator = Counts(fp, fn, 7, 16).fraction(metric)
+        numerator, denominator = fraction_of(metric, fp, fn, 7, 16)
         if rate == 0.13:
             assert numerator / denominator == pytest.approx(true_value(metric, flagged, positive))
         is_met = (numerator / denominator <= rate) == (SIGNS[metric] == "<=")
