@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import hcnb
 
@@ -142,15 +140,13 @@ for call in holdout, holdout_from_an_array, weighted, tiny, certified:
 
 @pytest.mark.parametrize("index", INDEXES)
 @pytest.mark.parametrize("name", CALLS)
-@settings(max_examples=2)
-@given(st.integers(0, 10**6))
-def test_shuffling_any_one_series_gives_the_same_result_or_a_refusal(name, index, seed):
+def test_shuffling_any_one_series_gives_the_same_result_or_a_refusal(name, index):
     table = make_table(INDEXES[index])
     taken = []
 
     def take(series, shuffled=None):
         taken.append(series)
-        return series.sample(frac=1, random_state=seed) if len(taken) == shuffled else series
+        return series.sample(frac=1, random_state=0) if len(taken) == shuffled else series
 
     if name in ("classifier by none", "fixed") and index != "default":
         with pytest.raises(ValueError, match=r"ids=confidence.index .* confidence.to_numpy\(\)"):

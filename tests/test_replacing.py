@@ -1,7 +1,5 @@
 """We replace only our own file, of the same kind, and never if a label or a plan would be lost."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 import torch
@@ -25,7 +23,8 @@ def write(tmp_path, capsys):
             raise ValueError(capsys.readouterr().err)
 
     def write(kind, file, seed):
-        state = tmp_path / f"state {seed}"
+        state = tmp_path / "state"
+        state.unlink(missing_ok=True)
         audit = make_audit(seed, path=state)
         data = torch.eye(2), [0, 1]
         if kind == "certificate":
@@ -47,17 +46,19 @@ def write(tmp_path, capsys):
 MINE = ["<!DOCTYPE html><title>My page</title>", '{"format": "mine"}', "id,label\n1,b\n2,b\n"]
 
 
-@pytest.mark.parametrize("old, new", [*product([*KINDS, *MINE], KINDS)])
-def test_what_may_be_replaced(old, new, write, tmp_path):
+@pytest.mark.parametrize("old", [*KINDS, *MINE])
+def test_what_may_be_replaced(old, write, tmp_path):
     write(old, file := tmp_path / "file.html", seed=0)
     before = file.read_bytes()
-    if old == new and new not in ("plan", "audit"):
-        write(new, file, seed=1)
-        assert file.read_bytes() != before
-    else:
-        with pytest.raises(ValueError, match="choose a new name"):
+    for new in KINDS:
+        file.write_bytes(before)
+        if old == new and new not in ("plan", "audit"):
             write(new, file, seed=1)
-        assert file.read_bytes() == before
+            assert file.read_bytes() != before
+        else:
+            with pytest.raises(ValueError, match="choose a new name"):
+                write(new, file, seed=1)
+            assert file.read_bytes() == before, new
 
 
 def test_a_loaded_classifier_audit_refuses_labels_that_it_would_not_save(tmp_path):

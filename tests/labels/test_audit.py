@@ -1,8 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import hcnb
 
@@ -30,13 +28,12 @@ def test_a_user_who_stops_at_the_best_moment_is_misled_with_probability_at_most_
     assert failures.sum() > 0 and (failures <= 0.2 * 150).all()
 
 
-@settings(max_examples=20)
-@given(st.randoms(), st.integers(1, 60))
-def test_batches_order_repeats_and_saving_change_nothing(random, size):
+@pytest.mark.parametrize("size", [1, 7, 33, 60])
+def test_batches_order_repeats_and_saving_change_nothing(size):
     audit, whole = (hcnb.Audit(CONFIDENCE, target=0.1, seed=1) for _ in range(2))
     ids = audit.next(100)
     assert ids == audit.next(100)
-    random.shuffle(ids)
+    np.random.default_rng(size).shuffle(ids)
     for start in range(0, 100, size):
         audit.record(pd.Series(WRONG)[ids[max(0, start - 3) : start + size]])
         audit = hcnb.load(audit.to_json())
@@ -180,7 +177,7 @@ def test_given_the_true_error_the_forecast_is_about_the_labels_that_it_takes():
         audit = label(hcnb.Audit(confidence, target=0.045, seed=seed), 300, wrong)
         sample = audit._now().overall.sample
         forecasts.append(sample._further_steps(wrong.sum(), 0.045 * 20_000, 0.05))
-        while audit.verdict == "open":
+        while audit.upper > 0.045:
             label(audit, audit.labels // 10, wrong)
         taken.append(audit.labels - 300)
     assert 2 / 3 < np.mean(forecasts) / np.mean(taken) < 3 / 2

@@ -44,8 +44,18 @@ SAVED_AS = {
 }
 
 
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    """The file of a new audit of POOL."""
+    folder = tmp_path_factory.mktemp("started")
+    (folder / "pool").write_text(POOL, "utf-8")
+    files = str(folder / "pool"), str(folder / "state")
+    assert cli.main(["audit", "start", *files, "--target", "0.2", "--seed", "1"]) == 0
+    return (folder / "state").read_bytes()
+
+
 @pytest.fixture
-def audit(tmp_path, monkeypatch, capsys):
+def audit(started, tmp_path, monkeypatch, capsys):
     """Runs `hcnb audit WORDS`, where IN is a file of `content`; gives its output or its error."""
     monkeypatch.chdir(tmp_path)
 
@@ -55,7 +65,7 @@ def audit(tmp_path, monkeypatch, capsys):
         assert code == fails, printed
         return printed.err if fails else printed.out
 
-    run("start IN state --target 0.2 --seed 1", POOL)
+    Path("state").write_bytes(started)
     return run
 
 

@@ -15,13 +15,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import hcnb
 from hcnb.labels import items
 from hcnb.labels.items import Items
 from hcnb.plumbing import files
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*began with another fit")
 SIZE = 24
 CLASSES = ["cat", "dog"]
 PREDICTIONS = CLASSES * (SIZE // 2)
@@ -135,11 +143,13 @@ class Labelling(RuleBasedStateMachine):
         assert dict(saved["asked"]).keys() >= self.handed_out
 
 
-TestLabelling = Labelling.TestCase
-TestLabelling.settings = settings(max_examples=30, stateful_step_count=30, deadline=None)
-pytestmark = pytest.mark.filterwarnings("ignore:.*began with another fit")
+@pytest.mark.parametrize("examples", [8, pytest.param(30, marks=pytest.mark.slow)])
+def test_two_people_who_share_a_file_lose_no_answer(examples):
+    limits = settings(max_examples=examples, stateful_step_count=30)
+    run_state_machine_as_test(Labelling, settings=limits)
 
 
+@pytest.mark.slow
 def test_processes_that_add_at_once_keep_every_label(tmp_path):
     audit = opened_audit(tmp_path / "state")
     program = """

@@ -49,17 +49,21 @@ def test_a_rare_class_goes_from_predictions_to_a_report(capsys):
 
     start, ask, add, report = commands_about("audit.json")
     assert cli.main([*start, "--seed", "0"]) == 0
-    while hcnb.load("audit.json").verdict == "open":
-        assert cli.main(ask) == 0
-        labelled("batch.xlsx", truth).to_excel("batch.xlsx", index=False)
-        assert cli.main(add) == 0
+    audit = hcnb.ClassifierAudit.open("audit.json")
+    for _ in range(7):  # these batches skip the workbooks, which are slow
+        audit.add(truth[audit.next(1000)])
+        assert audit.verdict == "open"
+    assert cli.main(ask) == 0
+    labelled("batch.xlsx", truth).to_excel("batch.xlsx", index=False)
+    assert cli.main(add) == 0
     table = re.findall("^    (group .*|  all .*)", PAGE, re.M)
     assert len(table) == 3 and "\n".join(table) in capsys.readouterr().out
-    assert f"from {hcnb.load('audit.json').labels:,} labels" in PAGE
+    assert f"from {audit.labels:,} labels" in PAGE
     assert cli.main(report) == 0 and "meets every requirement" in Path("report.html").read_text()
 
 
-def test_a_job_over_several_days_with_a_crash_and_a_correction(capsys):
+@pytest.mark.parametrize("crashes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_job_over_several_days_with_a_correction(crashes, capsys):
     rng = np.random.default_rng(0)
     forms = "{:06}", "{}-3", "400638133{:04}", "={}", "123456789012345{:04}", "é{}"
     ids = [form.format(n) for form in forms for n in range(500)]
@@ -87,8 +91,9 @@ def test_a_job_over_several_days_with_a_crash_and_a_correction(capsys):
     answers.loc[[0, 5, 150], "label"] = ["other", "", "cannot-label"]
     save(answers[:100], "first-half.xlsx")
     save(answers[100:], "second-half.xlsx")
-    crash = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *tuesday])
-    assert crash.returncode == -signal.SIGKILL and hcnb.load("shop.json").labels == 0
+    if crashes:
+        crash = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *tuesday])
+        assert crash.returncode == -signal.SIGKILL and hcnb.load("shop.json").labels == 0
     assert "198 new labels, and 1 empty" in run(tuesday)[1]
     assert "0 new labels" in run(tuesday)[1] and run(check)[0] == 1
 

@@ -34,15 +34,12 @@ def pool(kind, points=1500):
 @pytest.mark.parametrize(
     "kind", ["helpful", "useless", "misleading", "hiding every error", "two values", "all tied"]
 )
-def test_coverage_by_trials(kind):
-    (confidence, wrong), trials, delta, known = pool(kind), 600, 0.2, {}
+def test_coverage_by_trials(kind, remembered_bounds):
+    (confidence, wrong), trials, delta = pool(kind), 600, 0.2
     failures = 0
     for seed in range(trials):
         plan = hcnb.plan_audit(confidence, 80, labelled=range(100), seed=seed)
-        errors = wrong[plan.indices]
-        if (outcome := tuple(plan._strata(errors))) not in known:
-            known[outcome] = plan.bound(errors, wrong[:100].sum(), delta)
-        failures += known[outcome] < wrong.mean()
+        failures += plan.bound(wrong[plan.indices], wrong[:100].sum(), delta) < wrong.mean()
     assert 0 < failures <= binom.ppf(0.999, trials, delta)
 
 
@@ -69,7 +66,7 @@ def test_any_budget_gives_distinct_fresh_points_and_a_possible_bound(data, point
     assert (wrong & read).mean() <= bound <= (wrong | ~read).mean()
 
 
-def test_a_helpful_ranking_beats_uniform_sampling():
+def test_a_helpful_ranking_beats_uniform_sampling(remembered_bounds):
     wrong = np.arange(5000) < 150
 
     def mean_bound(**options):
@@ -103,7 +100,7 @@ def test_the_seed_is_fresh_unless_given():
         first.indices[0] = 1
 
 
-def test_the_posteriors_risk_is_covered_through_the_pseudo_risk():
+def test_the_posteriors_risk_is_covered_through_the_pseudo_risk(remembered_bounds):
     rng, points, draws, delta = np.random.default_rng(0), 300, 60, 0.2
     flips, wrong = rng.random(points) * (np.arange(points) < 120), np.arange(points) >= 270
     risk = np.where(wrong, 1 - flips, flips).mean()  # flips and errors are disjoint: no give

@@ -38,7 +38,7 @@ class Oracle(list):
 @pytest.mark.parametrize(
     "limits", [{"budget": 300}, {"target": 0.1}, {"budget": 700, "target": 0.09}]
 )
-def test_the_bound_fails_with_probability_at_most_delta(limits):
+def test_the_bound_fails_with_probability_at_most_delta(limits, remembered_bounds):
     runs = [
         hcnb.label_pool(memoriser, TRUTH.take, SIZE, delta=0.3, seed=seed, **limits)
         for seed in range(40)
@@ -434,7 +434,9 @@ def test_bad_input_is_named(change, message, tmp_path):
         hcnb.label_pool(**usual | change, path=tmp_path / "labels.json", ids=FILES)
 
 
-@pytest.mark.parametrize("limits", [{"budget": 1600}, {"target": 0.05}])
+@pytest.mark.parametrize(
+    "limits", [{"budget": 1600}, pytest.param({"target": 0.05}, marks=pytest.mark.slow)]
+)
 def test_interrupted_audits_go_on_and_a_finished_run_repeats_itself(limits, tmp_path):
     oracle, calls = Oracle(), []
 
@@ -474,6 +476,7 @@ def test_integer_ids_are_never_guessed_to_be_indices_or_the_reverse(recwarn):
         hcnb.Pool(least_squares, SIZE, 200, ids=ids, known=by_id[:50].to_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*began with another fit")
 def test_a_file_with_no_ids_takes_the_first_that_it_is_given(tmp_path):
     file = tmp_path / "labels"
     with pytest.raises(ValueError, match="needs ids="):

@@ -65,15 +65,21 @@ def chances_of_a_wrong_verdict(metric, mistakes, item_weights, delta):
     chances = {"certified": 0.0, "refuted": 0.0}
     # Items of one kind are alike, so we visit each sequence of kinds once.
     kinds = list(zip(flagged, mistakes, item_weights, strict=True))
-    sequences = {}
-    for order in map(list, itertools.permutations(range(6))):
-        chance = np.prod(item_weights[order] / item_weights[order][::-1].cumsum()[::-1])
-        sequences.setdefault(tuple(kinds[at] for at in order), [order, 0.0])[1] += chance
-    for order, chance in sequences.values():
-        for verdict, target in ("certified", truth - easier), ("refuted", truth + easier):
-            given = metric, target, flagged, mistakes, item_weights, order
-            if any(row_after(*given, count, delta).verdict == verdict for count in range(1, 7)):
-                chances[verdict] += chance
+
+    def visit(verdict, target, drawn, chance):
+        """Follow every way on from the items `drawn`, until the verdict comes."""
+        left = [at for at in range(6) if at not in drawn]
+        given = metric, target, flagged, mistakes, item_weights, drawn + left
+        if drawn and row_after(*given, len(drawn), delta).verdict == verdict:
+            chances[verdict] += chance
+            return
+        for kind in {kinds[at] for at in left}:
+            alike = [at for at in left if kinds[at] == kind]
+            share = item_weights[alike].sum() / item_weights[left].sum()
+            visit(verdict, target, [*drawn, alike[0]], chance * share)
+
+    visit("certified", truth - easier, [], 1.0)
+    visit("refuted", truth + easier, [], 1.0)
     return chances
 
 

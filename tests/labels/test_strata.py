@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import product
 from unittest.mock import patch
 
@@ -10,6 +11,7 @@ from scipy.stats import hypergeom, norm
 from hcnb.labels.strata import Stratum, _hypergeometric, max_errors
 
 
+@cache
 def chances(points, labels):
     """Entry (K, k): the probability of seeing k errors when there are K."""
     return hypergeom.pmf(np.arange(labels + 1), points, np.arange(points + 1)[:, None], labels)
