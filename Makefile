@@ -3,15 +3,21 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 READY := $(if $(filter .venv/bin/,$(BIN)),.venv/.ready)
 
-.PHONY: run test lint test-install site lab paper verify notebooks benchmark
+.PHONY: run test test-slow lint test-install site lab paper verify notebooks benchmark
 
 run: $(READY)
 	$(BIN)hcnb run default
 
-# A notebook's cells must stay on one worker, hence loadfile. Threads that spin while they wait
-# would take the other workers' cores.
+# Threads that spin while they wait would take the other workers' cores.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)pytest -n logical --maxprocesses 4
+
+# A notebook's cells must stay on one worker, hence loadfile. conftest.py orders the files.
 test: $(READY)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)pytest --nbval -n logical --maxprocesses 4 --dist loadfile
+	$(PYTEST) --nbval --dist loadfile --no-loadscope-reorder -m "not slow"
+
+# The tests of faults that `make test` leaves out.
+test-slow: $(READY)
+	$(PYTEST) --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)ruff check .

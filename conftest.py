@@ -11,6 +11,21 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 # It needs a download and an hour. tests/notebooks/test_pretrained.py runs it on a stand-in.
 collect_ignore = ["notebooks/pretrained.ipynb"]
+# These start first, the longest before the others, so that no worker is left alone at the end.
+LONG_FILES = [
+    "notebooks/ablations.ipynb",
+    "notebooks/mnist.ipynb",
+    "notebooks/cifar100.ipynb",
+    "notebooks/theory.ipynb",
+    "tests/run/test_commands.py",
+    "tests/test_docs.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """The sort is stable, so each file's tests and each notebook's cells keep their order."""
+    places = {file: place for place, file in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
 
 
 def pytest_configure(config):

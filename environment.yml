@@ -35,7 +35,7 @@ dependencies:
   - mypy>=1.11
   - myst-nb>=1.3
   - nbclassic>=1.3
-  - pytest-xdist>=3.6
+  - pytest-xdist>=3.8
   - ruff>=0.6
   - scikit-learn>=1.4
   - sphinx>=8.2

@@ -54,7 +54,8 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
         run()
 
 
-def test_the_committed_records_are_those_that_its_shipped_run_asks_for(tmp_path):
+def test_the_committed_records_are_those_that_its_shipped_run_asks_for(tmp_path, monkeypatch):
+    monkeypatch.setenv(files.REMAKE, "1")  # even `hcnb run paper` reads these records
     *parts, whole = make_jobs(plan.read_plan("pretrained", {"output_dir": tmp_path}))
     assert len(parts) == 4
     records = experiments.paper_scale("pretrained", whole.params)

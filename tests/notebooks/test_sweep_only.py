@@ -15,6 +15,7 @@ SMALL = {"checkpoints": [20, 40], "epochs": 1, "draws": 5}
         ("cifar100", {"control": True}, "cifar100-cpu-sweep"),
     ],
 )
+@pytest.mark.usefixtures("forked_kernels")
 def test_papermill_runs_the_sweep_and_none_of_the_lesson(name, values, figure, data_dir, tmp_path):
     folder = tmp_path / "outputs"
     values = SMALL | values | {"data_dir": str(data_dir), "output_dir": str(folder)}

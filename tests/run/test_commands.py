@@ -1,4 +1,4 @@
-"""The real entry points, in processes of their own."""
+"""The real entry points: `hcnb` and papermill."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ import sys
 
 import nbformat
 import pandas as pd
+import papermill.cli
 import pytest
 
 from hcnb import cli
@@ -18,18 +19,25 @@ from tests.run.harness import products
 NOTEBOOKS = sorted(files.NOTEBOOKS.glob("*.ipynb"))
 
 
-def run_papermill(folder, notebook, **parameters):
-    flags = [word for pair in parameters.items() for word in ("-p", *pair)]
-    command = [sys.executable, "-m", "papermill", files.NOTEBOOKS / notebook, "out.ipynb", *flags]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+@pytest.fixture
+def run_papermill(forked_kernels, tmp_path, monkeypatch):
+    """papermill's own command line, in `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(notebook, **parameters):
+        flags = [word for pair in parameters.items() for word in ("-p", *pair)]
+        papermill.cli.papermill([str(notebook), "out.ipynb", *flags], standalone_mode=False)
+
+    return run
 
 
-def test_a_misspelt_parameter_stops_papermill_before_any_work(tmp_path):
-    done = run_papermill(tmp_path, "mnist.ipynb", sigam="0.1", output_dir="outputs")
-    assert done.returncode != 0 and "did you mean 'sigma'" in done.stderr
+def test_a_misspelt_parameter_stops_papermill_before_any_work(run_papermill, tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="did you mean 'sigma'"):
+        run_papermill(files.NOTEBOOKS / "mnist.ipynb", sigam="0.1", output_dir="outputs")
     assert not (tmp_path / "outputs").exists()
 
 
+@pytest.mark.usefixtures("forked_kernels")
 def test_a_failed_job_gives_its_cause_and_keeps_its_notebook(data_dir, tmp_path, capsys):
     (file := tmp_path / "bad.yaml").write_text("dataset: mnist\ncheckpoints: 201")
     assert cli.main(["run", str(file), "--data", str(data_dir), "--out", str(tmp_path)]) == 1
@@ -45,10 +53,10 @@ def test_a_run_reports_each_job_and_writes_only_to_its_folder(clean):
     assert pd.read_csv(clean.out / "results.csv").source.tolist() == ["computed"] * 2
 
 
-def test_papermill_alone_gives_the_same_results_however_they_are_typed(clean, tmp_path):
+def test_papermill_alone_gives_the_same_results_from_any_spelling(run_papermill, clean, tmp_path):
     typed = {"checkpoints": "20,40", "sigma": "1e-2", "draws": "1e0", "recompute": "false"}
     typed |= {"epochs": "3", "delta": "None", "output_dir": "here"}
-    assert run_papermill(tmp_path, clean.notebooks / "mnist.ipynb", **typed).returncode == 0
+    run_papermill(clean.notebooks / "mnist.ipynb", **typed)
     ours, theirs = products(tmp_path / "here"), products(clean.out)
     assert ours.keys() == theirs.keys() and ours["index.md"] == theirs["index.md"]
     for name in (name for name in ours if name.endswith(".json")):

@@ -12,15 +12,38 @@ import pytest
 
 from hcnb import cli
 from hcnb.run import workers
-from tests.run.harness import finish, is_alive, products, wait_for
+from tests.run.harness import finish, is_alive, products, wait_for, write
+
+WAIT_AT_GATE = """
+import os, pathlib, time
+from hcnb.plumbing import files
+
+out = pathlib.Path(output_dir).parent
+while (out / "gate").exists():
+    files.write_text(out / "kernel", str(os.getpid()))
+    time.sleep(0.1)
+"""
 
 
-def test_a_local_run_survives_a_killed_kernel_a_killed_driver_and_a_cut_cache(lab, clean, capsys):
-    driver, kernel = lab.start_and_stop_at_gate("--workers", 2)
+def test_a_killed_run_takes_its_kernel_with_it_and_frees_its_folder(lab, tmp_path, capsys):
+    write(tmp_path / "waits.ipynb", "output_dir = ''", WAIT_AT_GATE)
+    (file := tmp_path / "waits.yaml").write_text("notebooks: waits.ipynb")
+    lab.arguments = ["run", str(file), "--out", str(lab.out)]
+    driver, _ = lab.start_and_stop_at_gate()
     assert psutil.Process(driver.pid).net_connections() == []
-    assert cli.main(["run", "default", "--out", str(lab.out)]) == 1
+    assert cli.main(lab.arguments) == 1
     assert "another `hcnb run` is using" in capsys.readouterr().err
 
+    driver.kill()
+    lab.assert_nothing_is_left()
+    lab.open_gate()
+    assert cli.main(lab.arguments) == 0
+    assert not [*lab.out.rglob("cache/jobs/run-*")]
+
+
+@pytest.mark.slow
+def test_a_local_run_survives_a_killed_kernel_a_killed_driver_and_a_cut_cache(lab, clean):
+    driver, kernel = lab.start_and_stop_at_gate("--workers", 2)
     kernel.kill()
     done = finish(driver)
     assert done.returncode == 1 and "1 done, 1 failed, 1 not run" in done.stdout
@@ -45,6 +68,7 @@ def test_a_local_run_survives_a_killed_kernel_a_killed_driver_and_a_cut_cache(la
     assert not [*lab.out.glob("cache/jobs/run-*")]
 
 
+@pytest.mark.slow
 def test_a_running_cluster_survives_a_killed_driver_and_a_killed_worker(lab, clean):
     address, _ = lab.cluster(workers=2)
     driver, kernel = lab.start_and_stop_at_gate("--scheduler", address)
@@ -61,6 +85,7 @@ def test_a_running_cluster_survives_a_killed_driver_and_a_killed_worker(lab, cle
     assert len(lab.processes()) == 2, "only the scheduler and the other worker should be left"
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_a_worker_but_not_for_a_dead_scheduler(lab):
     address, scheduler = lab.cluster(workers=0)
     driver = lab.start("--scheduler", address)
@@ -71,6 +96,7 @@ def test_a_run_waits_for_a_worker_but_not_for_a_dead_scheduler(lab):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_in_one_line_and_leaves_no_process(lab):
     def as_on_a_terminal():
         os.setsid()
@@ -87,6 +113,7 @@ def test_ctrl_c_ends_in_one_line_and_leaves_no_process(lab):
     lab.assert_nothing_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit, named", [(10**6, "cache/network-"), (10, "kernel")])
 def test_a_full_disk_is_named_and_loses_no_record(limit, named, lab, clean):
     def fill():

@@ -111,16 +111,21 @@ def test_any_text_gets_a_folder_of_its_own_inside_the_output_folder(jobs):
         ("draws: [1,500]", "write 1500 or"),
         ("notebooks: {theory: {delta: [0.1, [0.2]]}}", "delta="),
         (f"draws: {[*range(1, 201)]}\nepochs: {[*range(1, 201)]}", "40,000 combinations"),
-        (f"draws: {[*range(1, 201)]}\nseed: {[*range(60)]}", "the limit is 10,000 jobs"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_bad_axis_is_refused_before_any_job(text, message, jobs):
     with pytest.raises(ValueError, match=message):
         jobs(text)
 
 
-def test_a_grid_with_a_key_trains_each_network_once_and_tabulates_them_all(jobs):
+def test_the_parts_of_all_combinations_count_towards_the_limit(jobs, monkeypatch):
+    monkeypatch.setattr("hcnb.run.parts.MAX_JOBS", 100)
+    with pytest.raises(ValueError, match="the limit is 100 jobs"):
+        jobs(f"draws: {[*range(1, 21)]}\nseed: {[*range(6)]}")
+
+
+def test_a_grid_with_a_key_trains_each_network_once_and_tabulates_them_all(jobs, forked_kernels):
     def run(text):
         jobs(f"notebooks: code/mine.ipynb\n{text}")
         assert cli.main(["run", "p.yaml", "--out", "out", "--workers", "2"]) == 0

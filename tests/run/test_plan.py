@@ -144,6 +144,7 @@ def test_a_dry_run_shows_the_values_with_variables_expanded(tmp_path, monkeypatc
     assert (shown["output_dir"], shown["draws"]) == (str(tmp_path / "out"), 700)
 
 
+@pytest.mark.slow
 def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     aliases = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(12)]
     thousand = list(range(1, 1001))

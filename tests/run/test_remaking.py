@@ -13,6 +13,7 @@ from hcnb.plumbing import files
 from hcnb.run import plan
 from hcnb.run.parts import make_jobs
 from tests.parameters import params_of
+from tests.run.harness import write
 
 MNIST = "mnist_112a712f_labels500_epochs120_sigma0.0001_draws7000_seed0.npz"
 CIFAR = "cifar100_69c0262a_muscle-fd36a802_labels500_epochs7_sigma0.0001_draws7000_seed0.npz"
@@ -69,10 +70,10 @@ def test_the_default_run_retrains_no_record(tmp_path, hcnb_command):
     assert listed(output, "to run") == ["mnist", "ablations", "cifar100", "theory"]
 
 
-def test_its_notebooks_read_no_committed_record_but_the_pretrained_ones(tmp_path, monkeypatch):
+def test_its_notebooks_read_no_committed_record(tmp_path, monkeypatch):
+    """The pretrained ones are the exception, which tests/notebooks/test_pretrained.py checks."""
     monkeypatch.setenv(files.REMAKE, "1")
     params = params_of("paper", "mnist", output_dir=tmp_path)
-    assert len(experiments.paper_scale("pretrained", params)) == 4
     with pytest.raises(OSError, match="is missing"):
         experiments.paper_scale("mnist", params)
 
@@ -96,6 +97,7 @@ def test_only_takes_the_matching_parts_and_those_that_they_need(hcnb_command):
     assert status == 1 and "no part is named like 'minst*'" in output
 
 
+@pytest.mark.usefixtures("forked_kernels")
 def test_parts_from_two_folders_merge_by_copying_and_draw_nothing(data_dir, tmp_path, hcnb_command):
     file = tmp_path / "small.yaml"
     file.write_text("remake: true\ndataset: mnist\ncheckpoints: [20, 40]\nepochs: 1\ndraws: 1")
@@ -137,6 +139,26 @@ def test_compare_holds_each_data_set_to_its_tolerance(name, share, status, tmp_p
     assert f"lacks the other {len([*files.RECORDS.glob('[mc]*')]) - 1}." in output
 
 
+TWO_CLAIMS = """
+import pathlib
+
+folder = pathlib.Path(output_dir)
+verdict = "does not" if any(folder.glob("records/*")) else "reproduces"
+rows = ["Claim | Verdict", "--- | ---", "It stays | proved", f"It moves | {verdict}"]
+(folder / "claims.md").write_text("".join(f"| {row} |\\n" for row in rows))
+"""
+
+
+def test_compare_judges_the_claims_with_each_set_of_records(tmp_path, monkeypatch, hcnb_command):
+    write(tmp_path / "ablations.ipynb", "study = ''\noutput_dir = ''", TWO_CLAIMS)
+    monkeypatch.setattr(files, "NOTEBOOKS", tmp_path)
+    copy_in(tmp_path, "*labels30000*_norms.json")
+    status, output = hcnb_command("compare", tmp_path)
+    assert status == 1 and "CHANGED: It moves: 'does not', which was 'reproduces'" in output
+    assert "1 of 2 claims have the same verdict" in output
+
+
+@pytest.mark.slow  # it runs the whole ablations notebook twice
 def test_compare_fails_when_a_study_changes_a_verdict(tmp_path, hcnb_command):
     (file,) = files.RECORDS.glob("*labels30000*_norms.json")
     study = hcnb.load(file)

@@ -215,7 +215,7 @@ for factor in 1, 2:
 """
 
 
-def test_with_no_key_each_call_runs_once_in_each_run(jobs, capsys):
+def test_with_no_key_each_call_runs_once_in_each_run(jobs, forked_kernels, capsys):
     def run(text, offset):
         Path("a b/offset.txt").write_text(str(offset))
         Path("a b/calls.log").write_text("")
