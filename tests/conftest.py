@@ -3,15 +3,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
-from jupyter_client.provisioning import local_provisioner
 
 from tests.run.forking import ForkedKernel
+
+collect_ignore = ["run/preloaded.py"]  # looking for doctests would run it
 
 
 @pytest.fixture
 def forked_kernels(monkeypatch):
     """The kernels that this process starts have torch loaded already."""
-    monkeypatch.setattr(local_provisioner, "launch_kernel", ForkedKernel)
+    monkeypatch.setattr("jupyter_client.provisioning.local_provisioner.launch_kernel", ForkedKernel)
 
 
 @pytest.fixture(scope="session")

@@ -34,11 +34,13 @@ MUTATIONS = {
         lambda f, *a: f(*a) - math.log(4),
     ),
 }
+# Each of its trials bounds a full-size record, and with no allowance every one of them fails.
+FEWER_TRIALS = {"check-allowance": 5}
 
 
 def run(check):
     cells = [cell for cell in read_notebook("theory").cells if cell.cell_type == "code"]
-    names = Notebook("theory").defaults | {"trials": 60}
+    names = Notebook("theory").defaults | {"trials": FEWER_TRIALS.get(check, 60)}
     imports = cells[1]
     exec(imports.source, names)
     for cell in cells:

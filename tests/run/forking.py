@@ -9,9 +9,6 @@ import multiprocessing
 import os
 import signal
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["tests.run.preloaded"])
-
 
 class ForkedKernel:
     """Stands in for jupyter_client's `launch_kernel`, and for the `Popen` that it returns."""
@@ -19,10 +16,12 @@ class ForkedKernel:
     stdin = stdout = stderr = None
 
     def __init__(self, command, env=None, cwd=None, **_):
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload(["tests.run.preloaded"])
         flags = command[command.index("-f") :]
-        is_ready, says_ready = _forks.Pipe(duplex=False)
+        is_ready, says_ready = forks.Pipe(duplex=False)
         arguments = flags, dict(env or os.environ), cwd or os.curdir, says_ready
-        self._process = _forks.Process(target=_serve, args=arguments, daemon=True)
+        self._process = forks.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         self.pid = self._process.pid
         says_ready.close()
