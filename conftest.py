@@ -14,11 +14,17 @@ collect_ignore = ["notebooks/pretrained.ipynb"]
 # These start first, the longest before the others, so that no worker is left alone at the end.
 LONG_FILES = [
     "notebooks/ablations.ipynb",
-    "notebooks/mnist.ipynb",
     "notebooks/cifar100.ipynb",
-    "notebooks/theory.ipynb",
+    "notebooks/mnist.ipynb",
     "tests/run/test_commands.py",
-    "tests/test_docs.py",
+    "tests/experiments/test_pipeline.py",
+    "tests/experiments/test_records.py",
+    "notebooks/theory.ipynb",
+    "tests/notebooks/test_notebooks.py",
+    "tests/notebooks/test_pretrained.py",
+    "tests/notebooks/test_sweep_only.py",
+    "tests/run/test_user_notebooks.py",
+    "tests/run/test_grids.py",
 ]
 
 
