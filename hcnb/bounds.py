@@ -1,7 +1,10 @@
 """Bounds on the expected full-sample risk, from a matrix of losses on posterior draws.
 
-Numbers in brackets are the paper's equations. Point n has the loss l_n and the probability p_n.
-A coreset gives it the weight w_n instead.
+Numbers in brackets are the paper's equations. Point n has the loss l_n and the probability p_n, so
+the loss on all the points is L = sum_n p_n l_n. A coreset gives it the weight w_n instead, and has
+the loss L(w). Its `norm` is ||L(w)||, and its `residual` is ||L(w) - L||.
+
+The equations come first. `risk_bounds` then checks its input, and applies them.
 """
 
 import math
@@ -12,21 +15,97 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hcnb.concentration import UNIT_XI, gram_error, kl_upper, mean_upper
+from hcnb.concentration import kl_upper, mean_upper
 from hcnb.coreset import Coreset, Polytope, build_coreset
 from hcnb.distributions import Ellipsoid, read_vertices, widen_to_ellipsoid, worst_case_mean
-from hcnb.matrix import AnyLossMatrix, MergedLosses, blocks, read_losses
+from hcnb.geometry import diameter, inradius_lower_bound
+from hcnb.matrix import AnyLossMatrix, MergedLosses, blocks, norm, read_losses
 from hcnb.plumbing.checks import checked_range, positive, probability, refuse, whole_number
-from hcnb.rate import Constants, constants_of_polytope
 
 GUARANTEES = ("bound_1", "bound_2", "split", "direct")
 RISKS = ("eer", "first_term", *GUARANTEES)
+_UNIT_XI = 1 / 2  # a value in [0, 1] is sub-Gaussian with parameter _UNIT_XI^2
 _SPOT_CHECK_SHARE = 0.1  # of delta
 # We warn where an uneven p adds more than both of these to the allowance.
 _NOTABLE_ALLOWANCE = 0.01
 _NOTABLE_SHARE = 0.1  # of the direct bound
 _FALSE_ALARM_ODDS = 1e6  # against refusing a true xi
 _MOST_WORKSPACE = 5 * 10**8  # bytes, for the SVD and the kept Gram columns together
+
+
+def bound_1(coreset: Coreset, p: np.ndarray, epsilon: float, residual: float) -> float:
+    """Equation (22), the paper's bound I."""
+    distance = np.abs(coreset.weights - p).sum()  # ||w - p||_1, over all N points
+    second_term = math.sqrt(residual**2 + distance**2 * epsilon)
+    return first_term(coreset, epsilon) + second_term
+
+
+def first_term(coreset: Coreset, epsilon: float) -> float:
+    """The first term of (22) and (23). It is no bound on its own."""
+    total = coreset.weights.sum()  # ||w||_1
+    return math.sqrt(coreset.norm**2 + total**2 * epsilon)
+
+
+def bound_2(coreset: Coreset, p: np.ndarray, epsilon: float, rate: float) -> float:
+    """Equation (23), the paper's bound II: it is (22) with the rate in place of the residual."""
+    rate = max(rate, coreset.residual)  # rounding can hold the residual above the rate
+    return bound_1(coreset, p, epsilon, residual=rate)
+
+
+def gram_error(points: int, draws: int, delta: float, xi: float) -> float:
+    """Equation (46): epsilon = sqrt(2 xi^2 ln(2 N^2 / delta) / J), for N points and J draws.
+
+    With probability 1 - delta, every <l_n, l_k> over the draws is this close to its expectation.
+    """
+    log_term = math.log(2 * points**2) - math.log(delta)
+    return 2 * xi * math.sqrt(log_term / (2 * draws))
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Equation (14). `r` is a lower bound and `etabar` an upper one, which keeps the rate valid."""
+
+    sigma: float  #: The norm of every vertex of the polytope.
+    eta: float  #: `sqrt(1 - ||L||^2 / sigma^2)`, where L is the loss on all the points.
+    etabar: float  #: The largest distance between two vertices, divided by `sigma`.
+    r: float  #: The distance from L to the polytope's boundary.
+
+    @property
+    def log_beta(self) -> float:
+        """beta^2 = 1 - r^2 / (sigma etabar)^2. Beta itself is often within rounding of 1."""
+        if self.r == 0:
+            return 0.0
+        ratio = self.r / (self.sigma * self.etabar)
+        return math.log1p(-(ratio**2)) / 2
+
+    @property
+    def beta(self) -> float:
+        return math.exp(self.log_beta)
+
+    def rate(self, m: int) -> float:
+        """Theorem 3.1's bound on the residual after m iterations, with the exponent of (43).
+
+        It is `sigma eta etabar beta / sqrt(etabar^2 beta^(-2 (m - 2)) + eta^2 (m - 1))`.
+        """
+        m = whole_number("m", m)
+        if self.eta == 0 or self.etabar == 0:
+            return 0.0
+        # These are the logarithms of the two terms in the denominator, which could overflow.
+        geometric = 2 * math.log(self.etabar) - 2 * (m - 2) * self.log_beta
+        linear = 2 * math.log(self.eta) + math.log(m - 1) if m > 1 else -math.inf
+        decay = math.exp(self.log_beta - np.logaddexp(geometric, linear) / 2)
+        return self.sigma * self.eta * self.etabar * decay
+
+
+def constants_of_polytope(polytope: Polytope) -> Constants:
+    """Equation (14), for the hull of the vertices in which Frank-Wolfe searches."""
+    sigma = polytope.sigma
+    if len(polytope.rows) < 2:
+        return Constants(sigma, 0.0, 0.0, 0.0)
+    eta = math.sqrt(max(0.0, 1 - (norm(polytope.target) / sigma) ** 2))
+    etabar = diameter(polytope)
+    r = min(inradius_lower_bound(polytope), sigma * etabar / 2)
+    return Constants(sigma, eta, etabar, r)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +186,7 @@ def risk_bounds(
             stacklevel=2,
         )
     vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points, losses)
-    missed = 0.0  # a bound on the share of the losses that a screen has missed
+    missed = 0.0
     if matrix and matrix.audit_size:
         missed = mean_upper(matrix.misses / matrix.audit_size, _SPOT_CHECK_SHARE * delta)
         delta *= 1 - _SPOT_CHECK_SHARE
@@ -172,14 +251,15 @@ def _one_distribution(
     missed: float,
     xi: float | None,
 ) -> Bounds:
+    """The bounds for one of the `vertex_count` distributions of a hull.
+
+    `missed` bounds the share of the losses that a screen has missed.
+    """
     polytope = Polytope.of(losses, p)
     coreset = build_coreset(polytope, m, losses.points)
     constants = constants_of_polytope(polytope)
     # One event, (46), serves every w and p. The split and direct bounds need one for each vertex.
-    epsilon = gram_error(losses.points, losses.draws, delta, UNIT_XI if xi is None else xi)
-    first_term = math.sqrt(coreset.norm**2 + coreset.weights.sum() ** 2 * epsilon)
-    sampling = np.abs(coreset.weights - p).sum() ** 2 * epsilon
-    rate = max(constants.rate(m), coreset.residual)  # rounding can hold the residual above the rate
+    epsilon = gram_error(losses.points, losses.draws, delta, _UNIT_XI if xi is None else xi)
     allowance = float(missed * losses.points * p.max())
     split = math.inf
     direct = math.inf
@@ -189,9 +269,9 @@ def _one_distribution(
         direct = min(1.0, direct + allowance)
     return Bounds(
         eer=float(polytope.target.mean()),
-        first_term=first_term,
-        bound_1=first_term + math.sqrt(coreset.residual**2 + sampling) + allowance,
-        bound_2=first_term + math.sqrt(rate**2 + sampling) + allowance,
+        first_term=first_term(coreset, epsilon),
+        bound_1=bound_1(coreset, p, epsilon, coreset.residual) + allowance,
+        bound_2=bound_2(coreset, p, epsilon, constants.rate(m)) + allowance,
         split=split,
         direct=direct,
         allowance=allowance,

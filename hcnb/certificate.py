@@ -7,10 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from hcnb.bounds import Bounds
+from hcnb.bounds import Bounds, Constants
 from hcnb.coreset import Coreset
 from hcnb.plumbing.files import Location, dump_document
-from hcnb.rate import Constants
 
 FORMAT = "hcnb-certificate"
 VERSION = 4

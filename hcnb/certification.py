@@ -34,7 +34,6 @@ from hcnb.plumbing.files import Snapshot
 from hcnb.posterior import posterior_on, precision_for
 from hcnb.sampling import losses
 from hcnb.sampling.sampler import PosteriorSampler
-from hcnb.sampling.timing import announce_time
 
 _MIN_FREE_BYTES = 5 * 10**7
 _FLOAT_ENTRY_BYTES = 48  # an entry in float64, with the copies that its bounds take
@@ -173,7 +172,6 @@ def _checked_matrix(
         floats = _FLOAT_ENTRY_BYTES * points * draws if full.loss.is_custom else 0
         reason = f"every loss of {points:,} points on {draws:,} draws{_TRY_SAMPLED}"
         _require(memory_gb, fixed + max(floats, working_bytes(points, points, draws)), reason)
-    announce_time(model, train, full, sigma, draws, method)
 
     posterior = posterior_on(model, train, sigma)
     dtype = precision_for(model, posterior.std)

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import rel_entr
 
-UNIT_XI = 1 / 2  # a value in [0, 1] is sub-Gaussian with parameter UNIT_XI^2
 # Each bet is the share of its wealth that it stakes. Its weight is its wealth at the start.
 _BETS = np.array([1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])
 _BET_WEIGHTS = np.array([1 / 2, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
@@ -64,8 +63,3 @@ def mean_upper(samples: np.ndarray, delta: float, small_bets: bool = False) -> f
         return float(np.logaddexp.reduce(wealth + np.log(weights))) + math.log(delta)
 
     return upper_root(log_evidence, 0.0)
-
-
-def gram_error(points: int, draws: int, delta: float, xi: float = UNIT_XI) -> float:
-    """Equation (46). It bounds the error of the inner products of all pairs of points at once."""
-    return 2 * xi * math.sqrt((math.log(2 * points**2) - math.log(delta)) / (2 * draws))

@@ -1,7 +1,11 @@
-"""Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution.
+"""Frank-Wolfe coresets: Algorithms 1 and 2 of the paper, for one distribution p on the points.
 
 The vector l_n holds point n's loss on each draw, and e_n = l_n / ||l_n|| is its direction. The
 target is L = sum_n p_n l_n. A coreset fits it with L(w) = sum_n w_n l_n, where few w_n are nonzero.
+The search stays in the hull of the vertices v_n = sigma e_n, where sigma = sum_n p_n ||l_n||.
+
+Algorithm 2 is Algorithm 1 with means over the draws in place of expectations. It comes first in its
+plain form. `frank_wolfe` takes the same steps by a faster loop, and the tests compare the two.
 """
 
 import math
@@ -12,28 +16,62 @@ from numpy.typing import ArrayLike
 from scipy.linalg.blas import daxpy
 
 from hcnb.distributions import read_vertices
-from hcnb.matrix import AnyLossMatrix, MergedLosses, Rows, read_losses
+from hcnb.matrix import AnyLossMatrix, MergedLosses, Rows, inner, norm, read_losses, weighted_loss
 from hcnb.plumbing.checks import whole_number
 from hcnb.plumbing.progress import progress
 
-_TIE = 1e-12  # scores that are this close, relatively, count as equal
+_TIE = 1e-12  # scores this close, relatively, count as equal, so that rounding does not decide
 _EXACT_FIT = 1e-12  # of sigma
 _REFRESH = 1e-3  # the state is computed afresh each time the squared residual falls by this factor
 _CACHED_FLOATS = 2**25  # for the states at the vertices
 _State = tuple[np.ndarray, float, float]  # see `_iterate`
 
 
-def norm(vector: np.ndarray) -> float:
-    """The norm of equation (10), over the draws."""
-    return math.sqrt(np.mean(vector**2))
+def select(directions: np.ndarray, gap: np.ndarray) -> int:
+    """The f whose e_f is best aligned with the gap L - L(w). A tie goes to the first."""
+    scores = inner(directions, gap)
+    best = scores.max()
+    return int(np.argmax(scores >= best - _TIE * abs(best)))
+
+
+def step_size(step: np.ndarray, gap: np.ndarray) -> float:
+    """gamma: the share of the step v_f - L(w) that brings L(w) nearest to L."""
+    return float(inner(step, gap) / inner(step, step))
+
+
+def plain_frank_wolfe(losses: np.ndarray, m: int, p: np.ndarray) -> tuple[np.ndarray, list[float]]:
+    """Select, then reweight, m times. Return w, and ||L(w) - L|| after each iteration."""
+    norms = np.array([norm(row) for row in losses])
+    sigma = p @ norms
+    target = weighted_loss(p, losses)
+    w = np.zeros(len(losses))
+    if sigma == 0:
+        return w, [0.0]
+    candidates = np.flatnonzero((norms > 0) & (p > 0))
+    directions = losses[candidates] / norms[candidates, None]
+
+    fitted = weighted_loss(w, losses)
+    residuals = []
+    for iteration in range(m):
+        gap = target - fitted
+        f = candidates[select(directions, gap)]
+        step = sigma / norms[f] * losses[f] - fitted
+        gamma = step_size(step, gap) if iteration else 1.0  # the search starts at a vertex
+        w *= 1 - gamma
+        w[f] += gamma * sigma / norms[f]
+        fitted += gamma * step
+        residuals.append(norm(target - fitted))
+        if residuals[-1] <= _EXACT_FIT * sigma:
+            break
+    return w, residuals
 
 
 @dataclass(frozen=True, eq=False)
 class Polytope:
-    """Where Frank-Wolfe searches: the hull of the vertices sigma * e_n.
+    """The hull of the vertices, (8) and (19).
 
-    Here sigma = sum_n p_n ||l_n||. There is one vertex for each distinct nonzero row that p gives
-    weight to, in the order of the points.
+    There is one vertex for each distinct nonzero row that p gives weight to, in the order of the
+    points.
     """
 
     rows: Rows
@@ -117,8 +155,8 @@ def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
     return Coreset(weights, residuals, int(np.count_nonzero(weights)), norm(fitted), residual)
 
 
-def first_maximum(scores: np.ndarray) -> int:
-    """The first score that ties with the best, so that rounding does not decide between them."""
+def _first_maximum(scores: np.ndarray) -> int:
+    """The choice of `select`, from scores that are already known."""
     best = int(scores.argmax())
     top = scores.item(best)
     tied = top - _TIE * abs(top)
@@ -155,7 +193,7 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
     # The true shares and scores are `scale` times these, so shrinking them all is one product.
     scale = 1.0
     shares = [0.0] * len(rows)
-    shares[first_maximum(target_scores)] = 1.0
+    shares[_first_maximum(target_scores)] = 1.0
     scores, alignment, squared = state_at(np.array(shares))
     history = [squared]
     refresh_below = _REFRESH * squared
@@ -163,7 +201,7 @@ def _iterate(polytope: Polytope, m: int) -> tuple[np.ndarray, list[float]]:
     for _ in progress("Frank-Wolfe", range(m - 1)):
         if squared <= exact:
             break
-        f = first_maximum(scores)
+        f = _first_maximum(scores)
         vertex_scores, vertex_alignment, vertex_squared = known.get(f) or state_at_vertex(f)
         beyond = sigma * scale * scores.item(f) - alignment  # <v_f - L, L - x>
         gain = beyond + squared  # <v_f - x, L - x>

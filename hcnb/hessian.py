@@ -68,25 +68,21 @@ def diagonal_hessian(model: nn.Module, data: Data) -> dict[str, Tensor]:
 
 
 @torch.enable_grad()
-def hessian_on(
-    model: nn.Module, points: Points, rows: np.ndarray | None = None
-) -> dict[str, Tensor]:
+def hessian_on(model: nn.Module, points: Points) -> dict[str, Tensor]:
     """`diagonal_hessian` on points that are already read."""
     replica = Replica(model)
     totals = {name: torch.zeros_like(w) for name, w in trainable(replica.model()).items()}
     rng = generator(0, Stream.HESSIAN)
-    count = len(points if rows is None else rows)
+    count = len(points)
     with progress("Hessian", total=count, unit="point") as bar:
-        for inputs, _ in points.batches(replica, rows):
+        for inputs, _ in points.batches(replica):
             _add_batch(replica, inputs, totals, rng, points)
             bar.update(len(inputs))
     return {name: total.div_(count) for name, total in totals.items()}
 
 
 @torch.enable_grad()
-def rough_curvature(
-    model: nn.Module, points: Points, limit: float, rows: np.ndarray | None = None
-) -> dict[str, float] | None:
+def rough_curvature(model: nn.Module, points: Points, limit: float) -> dict[str, float] | None:
     """For each parameter, a generous estimate of the largest entry of its Hessian's diagonal.
 
     The result is None as soon as any estimate reaches `limit`.
@@ -97,10 +93,10 @@ def rough_curvature(
     replica = Replica(model)
     rng = generator(0, Stream.HESSIAN)
     peaks = dict.fromkeys(trainable(model), 0.0)
-    count = len(points if rows is None else rows)
+    count = len(points)
     spare = min(_MAX_ROUGH_BATCH, trainable_bytes(model) // points.point_bytes)
     with progress("Curvature", total=count, unit="point") as bar:
-        for inputs, _ in points.batches(replica, rows, max(points.batch_size, spare)):
+        for inputs, _ in points.batches(replica, size=max(points.batch_size, spare)):
             twin = replica.model()
             outputs = logits(twin, inputs)
             weights = trainable(twin)

@@ -1,9 +1,12 @@
-"""The loss matrix: as it is stored, and as distinct rows with the linear algebra of the bounds.
+"""The loss matrix, and the norm and inner product of its rows.
 
-Rows of zeros and ones stay packed as bits and become floats one block at a time.
-Inner products are means over the draws.
+Numbers in brackets are the paper's equations. The matrix has a row for each of the N points, and a
+column for each of the J draws from the posterior. Its row l_n holds point n's loss on each draw.
+
+The equations come first. Then comes the matrix as it is stored, and then as its distinct rows.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +20,27 @@ from hcnb.plumbing.checks import as_array, check_within, undeclared_range, whole
 _BYTES_PER_BLOCK = 128  # of each draw's bits, that are unpacked at a time
 _BLOCK_ENTRIES = 2**21
 _LARGEST_LOSS = 1e150  # its square is still finite
+
+
+def zero_one_loss(margins: np.ndarray) -> np.ndarray:
+    """The entries of the matrix. A margin is the true class's logit minus the best other one."""
+    return margins <= 0
+
+
+def weighted_loss(w: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """L(w) = sum_n w_n l_n, on each draw. The loss L on all the points is L(p)."""
+    return w @ losses
+
+
+def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """<a, b> of (11), as the mean over the draws of (20) and (21). `a` may be many rows."""
+    draws = len(b)
+    return a @ b / draws
+
+
+def norm(a: np.ndarray) -> float:
+    """||a|| of (10): the root mean square over the draws."""
+    return math.sqrt(np.mean(a**2))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,7 +167,10 @@ def _bytes_for(bits: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Loss vectors, with one entry for each draw."""
+    """Loss vectors, with one entry for each draw.
+
+    Rows of zeros and ones stay packed as bits, and become floats one block at a time.
+    """
 
     stored: np.ndarray  # float64 values, or uint8 packed bits
     draws: int
@@ -174,8 +201,8 @@ class Rows:
 
     def inner(self, vector: np.ndarray) -> np.ndarray:
         """Each row's inner product with the vector."""
-        products = [self.values(part) @ vector for part in blocks(len(self), self.draws)]
-        return np.concatenate(products) / self.draws
+        parts = blocks(len(self), self.draws)
+        return np.concatenate([inner(self.values(part), vector) for part in parts])
 
     def gram_column(self, index: int) -> np.ndarray:
         """Each row's inner product with the row at that index."""
@@ -188,7 +215,7 @@ class Rows:
         used = np.flatnonzero(weights)
         total = np.zeros(self.draws)
         for part in blocks(len(used), self.draws):
-            total += weights[used[part]] @ self.values(used[part])
+            total += weighted_loss(weights[used[part]], self.values(used[part]))
         return total
 
     def first_draws(self, count: int) -> "Rows":

@@ -1,6 +1,9 @@
-"""The Gaussian posterior of equation (24)."""
+"""The Gaussian posterior of the paper's equation (24).
 
-import warnings
+Each trained weight j gets independent Gaussian noise, with the standard deviation sigma_j. That is
+sigma, or less where the training loss curves sharply. `hessian` computes the curvature H_jj.
+"""
+
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -26,11 +29,16 @@ from hcnb.models.replica import (
     upcast_inputs,
 )
 from hcnb.models.runtime import isolated
-from hcnb.plumbing.checks import brief, non_negative, one_line, whole_number
+from hcnb.plumbing.checks import brief, non_negative, one_line, warn_caller, whole_number
 
 _STEPS_PER_STD = 32  # rounding to so fine a grid changes a variance by under 1 in 10,000
 _NEGLIGIBLE = 1e-5  # a rough curvature below this share of 1 / sigma^2 needs no exact one
 _MASK = -1e9  # a weight this low masks a class, whatever its noise
+
+
+def standard_deviations(hessian: Tensor, sigma: float) -> Tensor:
+    """Equation (24): 1 / sigma_j^2 = max(H_jj, 1 / sigma^2), from the Hessian's diagonal."""
+    return hessian.rsqrt().clamp_(max=sigma)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,33 +133,28 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
         return replace(posterior, std=own, _originals=originals)
 
 
-def posterior_on(
-    model: nn.Module, points: Points, sigma: float, rows: np.ndarray | None = None
-) -> Posterior:
+def posterior_on(model: nn.Module, points: Points, sigma: float) -> Posterior:
     """`fit_posterior` on points that are already read. The result shares the given model."""
     if not sigma:
-        return isotropic(model, sigma, (), "negligible")
+        return _isotropic(model, sigma, (), "negligible")
     try:
-        peaks = rough_curvature(model, points, _NEGLIGIBLE / sigma / sigma, rows)
+        peaks = rough_curvature(model, points, _NEGLIGIBLE / sigma / sigma)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # any posterior gives a valid bound
         message = f"every weight gets the width sigma: no gradient ({brief(one_line(error))})"
-        if rows is None:
-            warnings.warn(message, stacklevel=3)
-        posterior = isotropic(model, sigma, tuple(trainable(model)), "none: no gradient")
+        warn_caller(message)
+        posterior = _isotropic(model, sigma, tuple(trainable(model)), "none: no gradient")
         return replace(posterior, _warnings=(message,))
     if peaks is not None:
         flat = tuple(name for name, peak in peaks.items() if not peak)
-        return isotropic(model, sigma, flat, "negligible")
-    posterior = posterior_from_hessian(model, hessian_on(model, points, rows), sigma)
+        return _isotropic(model, sigma, flat, "negligible")
+    posterior = posterior_from_hessian(model, hessian_on(model, points), sigma)
     is_exact = points.classes <= MAX_EXACT_CLASSES
     return posterior if is_exact else replace(posterior, _hessian="Gauss-Newton, sampled")
 
 
-def isotropic(
-    model: nn.Module, sigma: float, flat: tuple[str, ...] = (), hessian: str = ""
-) -> Posterior:
+def _isotropic(model: nn.Module, sigma: float, flat: tuple[str, ...], hessian: str) -> Posterior:
     """The posterior that gives every weight the width sigma. Its widths take no memory."""
     width = torch.tensor(sigma, dtype=precision_of(model), device=device_of(model))
     std = {name: width.expand(weight.shape) for name, weight in trainable(model).items()}
@@ -160,7 +163,7 @@ def isotropic(
 
 def posterior_from_hessian(model: nn.Module, hessian: dict[str, Tensor], sigma: float) -> Posterior:
     """`model` must not change while the posterior is in use."""
-    std = {name: diagonal.rsqrt().clamp_(max=sigma) for name, diagonal in hessian.items()}
+    std = {name: standard_deviations(diagonal, sigma) for name, diagonal in hessian.items()}
     flat = tuple(name for name, diagonal in hessian.items() if not diagonal.any())
     return Posterior(model, std, sigma, flat)
 

@@ -3,6 +3,8 @@
 Logarithms are natural. Rad is the empirical Rademacher complexity E sup_f mean_i s_i f(x_i), and
 the norm of a function is its root mean square over the n sample points. The s_i are random signs.
 N(eps) is the covering number: the fewest balls of radius eps that cover a set.
+
+The lecture's formulas come first, and then the searches for covers and packings of given points.
 """
 
 import math
@@ -51,73 +53,9 @@ def finite_class_bound(size: int, n: int, delta: float = 0.05) -> float:
     size = checks.whole_number("size", size)
     n = checks.whole_number("n", n)
     delta = checks.probability("delta", delta)
-    return math.sqrt((math.log(2 * size) - math.log(delta)) / (2 * n))
 
-
-def covering_number(points: ArrayLike, eps: float) -> int:
-    """The fewest closed balls of radius eps, centred on the points, that cover them all.
-
-    The search is exact, and takes up to 200 points.
-
-    Parameters
-    ----------
-    points : array of shape (count, dimension), or (count,) on a line
-    eps : float
-        A Euclidean distance.
-
-    Examples
-    --------
-    >>> covering_number([0, 1, 2], eps=1)
-    1
-    """
-    return _best_subset(optimize.LinearConstraint(_within(points, eps), lb=1), sign=1)
-
-
-def packing_number(points: ArrayLike, eps: float) -> int:
-    """The most points that are pairwise more than eps apart.
-
-    The search is exact, and takes up to 200 points.
-
-    Parameters
-    ----------
-    points : array of shape (count, dimension), or (count,) on a line
-    eps : float
-        A Euclidean distance.
-
-    Examples
-    --------
-    >>> packing_number([0, 1, 2], eps=1)
-    2
-    """
-    close = _within(points, eps)
-    others = close & ~np.eye(len(close), dtype=bool)
-    degree = others.sum(axis=1)  # choosing a point rules out all of its neighbours
-    return _best_subset(optimize.LinearConstraint(others + np.diag(degree), ub=degree), sign=-1)
-
-
-def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
-    """The indices of an eps-packing that no point can join, which is therefore an eps-cover.
-
-    Parameters
-    ----------
-    points : array of shape (count, dimension), or (count,) on a line
-    eps : float
-        A Euclidean distance.
-
-    Examples
-    --------
-    >>> greedy_cover([0, 1, 2], eps=1).tolist()
-    [0, 2]
-    """
-    array = _points(points)
-    eps = checks.non_negative("eps", eps)
-    uncovered = np.arange(len(array))
-    centres = []
-    while len(uncovered):
-        centres.append(uncovered[0])
-        distances = cdist(array[uncovered[:1]], array[uncovered])[0]
-        uncovered = uncovered[distances > eps]
-    return np.array(centres)
+    log_term = math.log(2 * size) - math.log(delta)
+    return math.sqrt(log_term / (2 * n))
 
 
 def volume_log_cover(dimension: int, eps: float) -> float:
@@ -136,6 +74,7 @@ def volume_log_cover(dimension: int, eps: float) -> float:
     """
     dimension = checks.whole_number("dimension", dimension)
     eps = checks.positive("eps", eps)
+
     return dimension * math.log1p(2 / eps)
 
 
@@ -155,7 +94,9 @@ def maurey_log_cover(dimension: int, eps: float) -> float:
     """
     dimension = checks.whole_number("dimension", dimension)
     eps = checks.positive("eps", eps)
-    return math.ceil(eps**-2) * math.log(2 * dimension + 1)
+
+    k = math.ceil(eps**-2)  # each centre is a mean of k corners of the ball, or zeros
+    return k * math.log(2 * dimension + 1)
 
 
 def discretization_bound(log_cover: Callable[[float], float], n: int, radius: float) -> float:
@@ -227,8 +168,75 @@ def covariance_bound(dimension: int, n: int, s: float, constant: float = 2 + mat
     n = checks.whole_number("n", n)
     s = checks.non_negative("s", s)
     constant = checks.positive("constant", constant)
+
     t = constant * (math.sqrt(dimension) + s) / math.sqrt(n)
     return max(t, t * t)
+
+
+def covering_number(points: ArrayLike, eps: float) -> int:
+    """The fewest closed balls of radius eps, centred on the points, that cover them all.
+
+    The search is exact, and takes up to 200 points.
+
+    Parameters
+    ----------
+    points : array of shape (count, dimension), or (count,) on a line
+    eps : float
+        A Euclidean distance.
+
+    Examples
+    --------
+    >>> covering_number([0, 1, 2], eps=1)
+    1
+    """
+    return _best_subset(optimize.LinearConstraint(_within(points, eps), lb=1), sign=1)
+
+
+def packing_number(points: ArrayLike, eps: float) -> int:
+    """The most points that are pairwise more than eps apart.
+
+    The search is exact, and takes up to 200 points.
+
+    Parameters
+    ----------
+    points : array of shape (count, dimension), or (count,) on a line
+    eps : float
+        A Euclidean distance.
+
+    Examples
+    --------
+    >>> packing_number([0, 1, 2], eps=1)
+    2
+    """
+    close = _within(points, eps)
+    others = close & ~np.eye(len(close), dtype=bool)
+    degree = others.sum(axis=1)  # choosing a point rules out all of its neighbours
+    return _best_subset(optimize.LinearConstraint(others + np.diag(degree), ub=degree), sign=-1)
+
+
+def greedy_cover(points: ArrayLike, eps: float) -> np.ndarray:
+    """The indices of an eps-packing that no point can join, which is therefore an eps-cover.
+
+    Parameters
+    ----------
+    points : array of shape (count, dimension), or (count,) on a line
+    eps : float
+        A Euclidean distance.
+
+    Examples
+    --------
+    >>> greedy_cover([0, 1, 2], eps=1).tolist()
+    [0, 2]
+    """
+    array = _points(points)
+    eps = checks.non_negative("eps", eps)
+    uncovered = np.arange(len(array))
+    centres = []
+    while len(uncovered):
+        centres.append(uncovered[0])
+        distances = cdist(array[uncovered[:1]], array[uncovered])[0]
+        uncovered = uncovered[distances > eps]
+    return np.array(centres)
 
 
 def _root_entropies(

@@ -2,38 +2,12 @@
 
 import copy
 
-import numpy as np
 import torch
 from torch import nn
 
 from hcnb.models.batch import Batch, logits
 from hcnb.models.noise import Stream, lane_states, perturb
 from hcnb.models.replica import copy_model
-
-
-def dense_frank_wolfe(losses, m, p=None):
-    """Algorithm 1 on a dense matrix: the weights, and the residual after each iteration."""
-    losses = np.asarray(losses, float)
-    points, draws = losses.shape
-    p = np.full(points, 1 / points) if p is None else np.asarray(p)
-    norms = np.sqrt(np.einsum("nj,nj->n", losses, losses) / draws)
-    usable = (norms > 0) & (p > 0)
-    weights, x, residuals = np.zeros(points), np.zeros(draws), []
-    if not usable.any():
-        return weights, np.zeros(1)
-    sigma, target = p @ norms, p @ losses
-    for step in range(m):
-        scores = np.where(usable, losses @ (target - x) / np.where(usable, norms, 1), -np.inf)
-        f = np.argmax(scores >= scores.max() - 1e-12 * abs(scores.max()))
-        towards = sigma / norms[f] * losses[f] - x
-        gamma = towards @ (target - x) / (towards @ towards) if step else 1.0
-        weights *= 1 - gamma
-        weights[f] += gamma * sigma / norms[f]
-        x += gamma * towards
-        residuals.append(np.sqrt(np.mean((target - x) ** 2)))
-        if residuals[-1] <= 1e-12 * sigma:
-            break
-    return weights, np.array(residuals)
 
 
 def drawn_model(posterior, seed, draw):

@@ -127,21 +127,26 @@ def _first_tensor(output: Any) -> Tensor:
     )
 
 
-def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
+def split_batch(batch: Any, max_inputs: float, layout: Any = None) -> tuple[Batch, Tensor]:
     """The inputs and the labels of one batch, or of all the data at once.
 
     N arrays of N rows each could be N inputs or N points. They are inputs up to `max_inputs`.
+    If `layout` holds the inputs of an earlier batch, this one is read in the same way instead.
     """
     inputs, given = _inputs_and_labels(batch)
     labels = _tensor("labels", given)
     count = len(labels) if labels.ndim else -1
     columns = {"labels": given}
 
-    def convert(name: str, node: Any) -> Any:
+    def convert(name: str, node: Any, like: Any = None) -> Any:
         if isinstance(node, Mapping):
-            return {k: convert(brief(str(k)), v) for k, v in node.items() if v is not None}
-        if _holds_several_inputs(node, count, max_inputs):
+            likes = like if isinstance(like, dict) else {}
+            kept = {key: value for key, value in node.items() if value is not None}
+            return {key: convert(brief(str(key)), kept[key], likes.get(key)) for key in kept}
+        if like is None and _holds_several_inputs(node, count, max_inputs):
             return tuple(convert(name, part) for part in node)
+        if isinstance(like, tuple) and isinstance(node, tuple | list) and len(node) == len(like):
+            return tuple(convert(name, *pair) for pair in zip(node, like, strict=True))
         if getattr(given, "name", None) in _column_names(node):
             raise ValueError(
                 f"data has the labels' column {given.name!r} among its inputs, so the bound would "
@@ -150,7 +155,7 @@ def split_batch(batch: Any, max_inputs: float) -> tuple[Batch, Tensor]:
         columns[name if name not in columns else f"input {len(columns)}"] = node
         return _tensor(name, node)
 
-    found = Batch.of(convert("inputs", inputs))
+    found = Batch.of(convert("inputs", inputs, layout))
     match_rows(columns)
     if {tensor.shape[:1] for tensor in found.tensors} != {(count,)}:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in found.tensors) or "none"

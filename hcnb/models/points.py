@@ -1,7 +1,6 @@
 """Labelled points checked against a model, and its margins or losses on them."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hcnb.matrix import zero_one_loss
 from hcnb.models import targets
 from hcnb.models.batch import Batch, outputs, positional_parameters
 from hcnb.models.checks import (
@@ -24,6 +24,7 @@ from hcnb.models.memory import MIN_BATCH, MemoryBudget, bytes_per_point, default
 from hcnb.models.reading import Data, Segment, read_data
 from hcnb.models.replica import Conversions, Replica, device_of
 from hcnb.models.targets import ZERO_ONE, Loss
+from hcnb.plumbing.checks import warn_caller
 
 Forward = Callable[[Batch], Tensor]
 _BATCH_ENTRIES = 2**19  # input values in one forward pass
@@ -42,12 +43,7 @@ class Points:
     loss: Loss = ZERO_ONE
     likelihood: str = "categorical"
     classes: int = 0  # the number of outputs, but 2 for a single logit
-    warnings: tuple[str, ...] = ()  # those that were given about the model on these points
-
-    def warn(self, message: str) -> "Points":
-        """Warn the caller of the public function, and keep the words for the certificate."""
-        warnings.warn(message, stacklevel=4)
-        return replace(self, warnings=(*self.warnings, message))
+    warnings: tuple[str, ...] = ()  # about the model on these points, for the certificate
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -102,7 +98,7 @@ class Points:
 
         measure = own_loss if self.loss.is_custom else _margin
         values = _without_nan(self._each(model, rows, measure, torch.float64, 1, forward)[0], rows)
-        return values if self.loss.is_custom else (values <= 0).astype(float)
+        return values if self.loss.is_custom else zero_one_loss(values).astype(float)
 
     def response(self, model: Replica, rows: np.ndarray | None) -> np.ndarray:
         """A number for each point that moves with whatever could move its loss. It may be NaN."""
@@ -185,7 +181,9 @@ def read_points(
     )
     points = Points(segments, budget, point_bytes, max(1, batch_size), cast)
     if any(weight.is_mps for weight in model.parameters()):
-        points = points.warn("the model is on an MPS device, so its copies run on the CPU")
+        message = "the model is on an MPS device, so its copies run on the CPU"
+        warn_caller(message)
+        points = replace(points, warnings=(message,))
 
     probe, probe_labels = points.probe(replica, _PROBE_POINTS)
     first = check_points_are_independent(replica, probe)

@@ -74,19 +74,17 @@ def _join(
     """Join batches into segments. Each input, and the labels, has one buffer that they view."""
     runs: list[tuple[int, list[torch.Size]]] = []  # each segment's points, and its rows' shapes
     structure = None
+    layout = None  # the first batch decides it, since a short last one may be square
     buffers: list[_Buffer] = []
     count = 0
     size = 0
     with ExitStack() as files:
         for batch in progress("Reading", iter(batches), unit="batch"):
-            # A short last batch may be square, and then the first one says how to read it.
-            for limit in max_inputs, 0, math.inf:
-                inputs, labels = split_batch(batch, limit)
-                if structure in (None, inputs.structure):
-                    break
+            inputs, labels = split_batch(batch, max_inputs, layout)
             tensors = [*inputs.tensors, labels]
             if structure is None:
                 structure = inputs.structure
+                layout = inputs.tree
                 buffers = [_Buffer(files) for _ in tensors]
             if inputs.structure != structure:
                 raise ValueError("data has batches with different inputs: give all the same ones")

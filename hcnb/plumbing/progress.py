@@ -15,7 +15,7 @@ _RARE_UPDATES = {"delay": 50, "mininterval": 50, "miniters": 1}  # the first two
 def progress(
     label: str, steps: Iterable[Any] | None = None, in_jobs: bool = False, **options: Any
 ) -> tqdm:
-    """A bar that appears only if the work takes more than a moment.
+    """A bar with the time that is left. It appears only if the work takes more than a moment.
 
     With `in_jobs`, it also appears in a job of `hcnb run`.
     """
@@ -33,20 +33,3 @@ def _is_batch_notebook() -> bool:
     if kernel is None:
         return False
     return kernel.get_parent().get("content", {}).get("allow_stdin") is False
-
-
-def announce(message: str) -> None:
-    if not os.environ.get("TQDM_DISABLE"):
-        print(message, file=sys.stderr, flush=True)
-
-
-def format_duration(seconds: float) -> str:
-    """Round to the largest unit of which there are at least two.
-
-    >>> [format_duration(seconds) for seconds in (0.2, 50, 400, 40000)]
-    ['1 s', '50 s', '7 min', '11 h']
-    """
-    for unit, size in [("h", 3600), ("min", 60)]:
-        if seconds >= 2 * size:
-            return f"{round(seconds / size):,} {unit}"
-    return f"{max(1, round(seconds))} s"

@@ -39,7 +39,7 @@ def plan_linearisation(sampler: PosteriorSampler, band: np.ndarray, margins: np.
 
     The choice counts operations rather than timing them, so that it is the same on every run.
     """
-    cost = cost_of_a_class_pair(sampler)
+    cost = _cost_of_a_class_pair(sampler)
     if not cost < USEFUL_SHARE:
         return {}
     true = np.array([*sampler.map(Stream.PILOT, _PILOTS, lambda _, margins_of: margins_of(band))])
@@ -110,7 +110,7 @@ def _rows_within(sampler: PosteriorSampler, budget: int) -> int:
     return max(1, budget // (sampler.weight_count * sampler.centre.dtype.itemsize))
 
 
-def cost_of_a_class_pair(sampler: PosteriorSampler) -> float:
+def _cost_of_a_class_pair(sampler: PosteriorSampler) -> float:
     """The cost of predicting one gap on one draw, in forward passes of one point."""
     inputs, _ = next(sampler.points.batches(sampler.centre, np.arange(1)))
     # With gradients on, attention takes its ordinary path, whose operations can be counted.

@@ -1,6 +1,5 @@
 """The loss of every point on every posterior draw: plain, or screened and spot-checked."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from hcnb.certificate import no_effect_note
-from hcnb.matrix import AnyLossMatrix, FloatLossMatrix, LossMatrix
+from hcnb.matrix import AnyLossMatrix, FloatLossMatrix, LossMatrix, zero_one_loss
 from hcnb.models.leaks import check_labels_are_not_inputs
 from hcnb.models.noise import Stream, generator
 from hcnb.models.points import read_points
 from hcnb.models.reading import Data
 from hcnb.models.runtime import isolated
 from hcnb.models.targets import ZERO_ONE, Loss, LossFunction
-from hcnb.plumbing.checks import one_of, whole_number
+from hcnb.plumbing.checks import one_of, warn_caller, whole_number
 from hcnb.plumbing.files import Arrays, Snapshot
 from hcnb.plumbing.progress import progress
 from hcnb.posterior import Posterior
@@ -151,7 +150,7 @@ def resumable_loss_matrix(
 def warn_of_weights_without_effect(sampler: PosteriorSampler) -> list[str]:
     names = sampler.weights_without_effect()
     if names:
-        warnings.warn(no_effect_note(names), stacklevel=4)
+        warn_caller(no_effect_note(names))
     return names
 
 
@@ -175,7 +174,7 @@ def screen(sampler: PosteriorSampler, method: str) -> Arrays:
     plan = {}
     if method == "screened":
         margins = sampler.points.margins(sampler.centre)
-        wrong = margins <= 0
+        wrong = zero_one_loss(margins)
         if points > SPOT_CHECK_SIZE:
             band = find_band(sampler, margins)
         if 0 < len(band) < points:
@@ -225,13 +224,13 @@ def _columns(
             unsure = np.ones(len(band), bool)
         else:
             guess = predicted[draw - first]
-            losses = guess <= 0
+            losses = zero_one_loss(guess)
             unsure = ~(np.abs(guess) > state["thresholds"])  # written so that NaN is unsure
         # A stored loss can be too low only where it is 0 and the network is not run.
         assumed_right = np.append(~(losses | unsure), [True, False])
         checked = spot_check_rows(sampler, draw, check_size)
         rows = np.concatenate([band[unsure], checked[assumed_right[place[checked]]]])
-        found, missed = np.split(margins_of(rows) <= 0, [np.count_nonzero(unsure)])
+        found, missed = np.split(zero_one_loss(margins_of(rows)), [np.count_nonzero(unsure)])
         losses[unsure] = found
         return np.packbits(losses), int(missed.sum())
 

@@ -14,38 +14,13 @@ from hcnb.sampling.sampler import Evaluate, PosteriorSampler
 
 # (pilots, half-width in spreads). Few pilots misjudge a spread, so early rounds keep more points.
 _ROUNDS = ((2, 40.0), (14, 12.0), (96, 6.0))
-BAND_SPREADS = _ROUNDS[-1][1]
+_BAND_SPREADS = _ROUNDS[-1][1]
 # No spread counts as less than half the median spread of the points nearest to the boundary.
 _POOLED_POINTS = 128
 _POOLED_PILOTS = 32
 _PILOTS_APART = 2**20  # between the first pilots of two rounds, so that none is used twice
 ROUNDING = 1e-4  # how far the order of a sum may move a margin
 _USEFUL_SHARE = 0.75  # a wider band saves too little to be worth an allowance
-
-
-def screening_passes(band_share: float) -> float:
-    """About how many passes over all points it takes to find a band with this share of them."""
-    passes = 1.0  # for the centre
-    share_kept = 1.0
-    for pilots, width in _ROUNDS:
-        passes += pilots * share_kept
-        if band_share > _USEFUL_SHARE:
-            break
-        share_kept = min(1.0, band_share * width / BAND_SPREADS)
-    return passes
-
-
-def spreads_of(
-    sampler: PosteriorSampler, rows: np.ndarray, margins: np.ndarray, pilots: range
-) -> np.ndarray:
-    """The spread of each of these rows, whose margins at the centre are `margins`."""
-
-    def squared_shift(_: int, margins_of: Evaluate) -> np.ndarray:
-        with np.errstate(invalid="ignore"):  # an infinite margin never flips
-            return np.nan_to_num(margins_of(rows).astype(float) - margins) ** 2
-
-    shifts = sampler.map(Stream.PILOT, pilots, squared_shift)
-    return np.sqrt(sum(progress("Screen", shifts, total=len(pilots), unit="pilot")) / len(pilots))
 
 
 def find_band(sampler: PosteriorSampler, margins: np.ndarray) -> np.ndarray:
@@ -56,13 +31,20 @@ def find_band(sampler: PosteriorSampler, margins: np.ndarray) -> np.ndarray:
 
     def spreads(rows: np.ndarray, pilots: int) -> np.ndarray:
         first = next(rounds_begun) * _PILOTS_APART
-        return spreads_of(sampler, rows, margins[rows], range(first, first + pilots))
+        centre = margins[rows]
+
+        def squared_shift(_: int, margins_of: Evaluate) -> np.ndarray:
+            with np.errstate(invalid="ignore"):  # an infinite margin never flips
+                return np.nan_to_num(margins_of(rows).astype(float) - centre) ** 2
+
+        shifts = sampler.map(Stream.PILOT, range(first, first + pilots), squared_shift)
+        return np.sqrt(sum(progress("Screen", shifts, total=pilots, unit="pilot")) / pilots)
 
     nearest = np.argsort(distance, kind="stable")[:_POOLED_POINTS]
     floor = np.median(spreads(nearest, _POOLED_PILOTS)) / 2
     for pilots, width in _ROUNDS:
         spread = np.maximum(spreads(band, pilots), floor)
-        likely = np.count_nonzero(distance[band] <= BAND_SPREADS * spread + ROUNDING)
+        likely = np.count_nonzero(distance[band] <= _BAND_SPREADS * spread + ROUNDING)
         if likely > _USEFUL_SHARE * len(margins):
             return everything
         band = band[distance[band] <= width * spread + ROUNDING]

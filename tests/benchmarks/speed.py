@@ -12,10 +12,11 @@ import torch
 
 import hcnb
 from hcnb import experiments
+from hcnb.coreset import plain_frank_wolfe
 from hcnb.experiments import mlp, pipeline
 from tests.benchmarks.measuring import disagreements, full_data, plain_seconds_per_draw, show, timed
 from tests.parameters import params_of
-from tests.reference import dense_frank_wolfe, plain_margins
+from tests.reference import plain_margins
 
 LOSS_MATRIX_TARGET, FRANK_WOLFE_TARGET = 200, 250
 PLAIN_DRAWS, DENSE_ITERATIONS, WATCHED_POINTS = 8, 2000, 64
@@ -50,7 +51,7 @@ def compare_frank_wolfe(matrix, m):
     nonzero = losses[losses.any(axis=1)].astype(float)
     p = np.full(len(nonzero), 1 / len(losses))
     coreset, fast = timed(hcnb.frank_wolfe, matrix, m)
-    (_, residuals), dense = timed(dense_frank_wolfe, nonzero, DENSE_ITERATIONS, p)
+    (_, residuals), dense = timed(plain_frank_wolfe, nonzero, DENSE_ITERATIONS, p)
     dense *= len(coreset.residuals) / len(residuals)
     difference = abs(coreset.residuals[: len(residuals)] / residuals - 1).max()
     print(

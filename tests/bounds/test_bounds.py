@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 import hcnb
 from hcnb.bounds import GUARANTEES
 from hcnb.concentration import kl_upper, mean_upper
+from hcnb.coreset import plain_frank_wolfe
 from tests.bounds.strategies import problems
 from tests.bounds.test_matrix import packed
-from tests.reference import dense_frank_wolfe
 
 UNIT = problems(kinds=["binary", "unit"])
 
@@ -22,7 +22,7 @@ def test_bounds_match_their_formulas(problem, m):
     losses, p = problem
     (points, draws), delta = losses.shape, 0.1
     bounds = hcnb.risk_bounds(losses, m, p, delta, (0, 1))
-    w, residuals = dense_frank_wolfe(losses, m, p)
+    w, residuals = plain_frank_wolfe(losses, m, p)
     eps = np.sqrt(2 * 0.5**2 * np.log(2 * points**2 / delta) / draws)
     first = np.sqrt(np.mean((w @ losses) ** 2) + w.sum() ** 2 * eps)
     spread = np.abs(w - p).sum() ** 2 * eps
@@ -40,7 +40,7 @@ def test_bounds_match_their_formulas(problem, m):
 def test_the_split_bound_matches_its_formula(seed):
     rng = np.random.default_rng(seed)
     losses, p = rng.random((15, 203)) < rng.random((15, 1)) ** 2, rng.dirichlet(np.ones(15))
-    w, _ = dense_frank_wolfe(losses[:, :101], 4, p)
+    w, _ = plain_frank_wolfe(losses[:, :101], 4, p)
     held_out, k = losses[:, 101:], np.log(2 / 0.05) / 102
     total, c = w.sum(), max(np.maximum(w - p, 0).sum(), np.maximum(p - w, 0).sum())
     expected = total * np.sqrt(kl_upper(np.mean((w @ held_out) ** 2) / total**2, k))

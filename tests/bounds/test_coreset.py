@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import hcnb
 from hcnb import coreset as coreset_module
 from hcnb import matrix as matrix_module
+from hcnb.coreset import plain_frank_wolfe
 from hcnb.matrix import LossMatrix
 from tests.bounds.strategies import problems
-from tests.reference import dense_frank_wolfe
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -48,7 +48,7 @@ def test_the_norm_alone_is_below_the_risk():
 def test_agrees_with_dense_algorithm_1(problem, m):
     losses, p = problem
     coreset = hcnb.frank_wolfe(losses, m, p)
-    weights, residuals = dense_frank_wolfe(losses, m, p)
+    weights, residuals = plain_frank_wolfe(losses, m, p)
     assert coreset.residuals == pytest.approx(residuals, abs=1e-10)
     assert coreset.weights == pytest.approx(weights, abs=1e-8)
     assert coreset.residual == pytest.approx(np.sqrt(np.mean(((weights - p) @ losses) ** 2)))
@@ -62,7 +62,8 @@ def test_a_long_run_does_not_drift(cramped, monkeypatch):
         monkeypatch.setattr(coreset_module, "_CACHED_FLOATS", 100)
     rng = np.random.default_rng(0)
     losses = np.vstack([np.ones((200, 301)), rng.random((30, 301)) < rng.random((30, 1))])
-    fast, (_, slow) = hcnb.frank_wolfe(losses, 10000), dense_frank_wolfe(losses, 10000)
+    fast = hcnb.frank_wolfe(losses, 10000)
+    _, slow = plain_frank_wolfe(losses, 10000, np.full(230, 1 / 230))
     assert fast.residuals == pytest.approx(slow, rel=1e-4, abs=1e-13)
     assert fast.residual < 1e-3 * fast.residuals[0]
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hcnb
-from hcnb import rate
+from hcnb import geometry
 from hcnb.rate import rate_constants as constants
 from tests.bounds.strategies import problems
 
@@ -69,7 +69,7 @@ def test_an_unclear_rank_gives_beta_1():
 def test_a_large_problem_takes_the_safe_constants(monkeypatch):
     losses = np.random.default_rng(0).random((6, 9))
     exact = constants(losses)
-    monkeypatch.setattr(rate, "_MAX_OPERATIONS", 0)
+    monkeypatch.setattr(geometry, "_MAX_OPERATIONS", 0)
     assert (constants(losses).etabar ** 2, constants(losses).r) == pytest.approx((2, 0))
     assert constants(losses - 0.5).etabar == 2
     assert all(constants(losses).rate(m) >= exact.rate(m) for m in range(2, 50))

@@ -17,7 +17,6 @@ import hcnb
 from hcnb.models import memory
 from hcnb.models.points import read_points
 from hcnb.models.reading import read_data
-from hcnb.sampling import timing
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.posterior.test_isolation import model_in_train_mode, observable_state
 from tests.posterior.test_losses import problem_with_known_risk
@@ -26,11 +25,6 @@ from tests.reference import plain_margins
 
 # Written by the first release that had certificates. It is never regenerated.
 VERSION_1 = Path(__file__).parent / "certificate-v1.json"
-
-
-@pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 def tied():
@@ -184,12 +178,10 @@ def test_a_failure_changes_nothing():
     assert observable_state(model) == before
 
 
-def test_the_sentence_says_what_is_guaranteed(monkeypatch, capsys):
+def test_the_sentence_says_what_is_guaranteed():
     model, inputs = partly_frozen().bfloat16(), points(1200)[0]
     full = inputs, copy.deepcopy(model).float()(inputs).argmax(dim=1)
-    monkeypatch.delenv("TQDM_DISABLE")
     certificate = hcnb.certify(model, full, full, draws=100, delta=0.0004)
-    assert re.search(r"1,200 points on 100 draws: roughly \d+ s", capsys.readouterr().err)
     for text in str(certificate), certificate._repr_html_():
         printed = float(re.search(r"error of at most ([\d.]+) on the 1,200 given", text)[1])
         assert 0 <= printed - certificate.bounds.direct < 1e-4

@@ -12,14 +12,8 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb.sampling import timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
-
-
-@pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 class Encoder(nn.Module):

@@ -15,15 +15,10 @@ import hcnb
 from hcnb.concentration import mean_upper
 from hcnb.matrix import FloatLossMatrix
 from hcnb.models.noise import Stream, generator
-from hcnb.sampling import losses, timing
+from hcnb.sampling import losses
 from tests.bounds.test_bounds import guarantees
 from tests.posterior.models import Wired, convolutional_network, points, relu_network
 from tests.posterior.test_losses import problem_with_known_risk
-
-
-@pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 def top_5(outputs, labels):
@@ -205,19 +200,6 @@ def test_no_noise_is_exact_and_costs_one_pass(method):
     error = (net(data[0]).argmax(dim=1) != data[1]).double().mean().item()
     assert certificate.bounds.direct == certificate.error == error and sum(seen) < 5250
     assert "probability" not in str(certificate) and "Method: exact" in str(certificate)
-
-
-def test_a_long_call_names_the_sampled_method_first(monkeypatch, capsys):
-    monkeypatch.delenv("TQDM_DISABLE")
-    model, data = relu_network(3), points(100, 3)
-    for limit, method, named in (
-        (1e9, "screened", False),
-        (0, "screened", True),
-        (0, "sampled", False),
-    ):
-        monkeypatch.setattr(timing, "_LONG_SECONDS", limit)
-        hcnb.certify(model, data, data, draws=5, method=method)
-        assert ('method="sampled"' in capsys.readouterr().err.splitlines()[0]) == named
 
 
 def test_a_matrix_of_floats_beyond_the_budget_names_the_sampled_method():

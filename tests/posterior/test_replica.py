@@ -18,7 +18,6 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import hcnb
 from hcnb.models import replica
 from hcnb.models.points import read_points
-from hcnb.sampling import timing
 from hcnb.sampling.sampler import PosteriorSampler
 from tests.posterior.models import Wired, points, relu_network
 from tests.posterior.test_isolation import observable_state
@@ -129,11 +128,6 @@ LAYERS = {
     "older spectral norm": lambda *sizes: nn.utils.spectral_norm(nn.Linear(*sizes)),
     "pruned": lambda *sizes: prune.l1_unstructured(nn.Linear(*sizes), "weight", 0.3),
 }
-
-
-@pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 def sign_problem(layer=nn.Linear):

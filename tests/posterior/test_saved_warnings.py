@@ -9,13 +9,7 @@ import torch
 from torch import nn
 
 import hcnb
-from hcnb.sampling import timing
 from tests.posterior.models import Wired, points, relu_network
-
-
-@pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
 
 
 class OnMps(nn.Parameter):
