@@ -84,7 +84,7 @@ def _mask_older_cudnn_switch(stack: ExitStack) -> None:
     _override(stack, torch._C, "_set_cudnn_allow_tf32", lambda _: None)
 
 
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES = 2**20
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
@@ -93,8 +93,11 @@ def digest(tensors: Iterable[torch.Tensor]) -> str:
     for tensor in tensors:
         content.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         rows = torch.atleast_1d(tensor.detach().to_dense())
-        for block in rows.split(max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes))):
-            flat = torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block).view(-1)
+        blocks = rows.split(max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes)))
+        # Allocated once: glibc often cannot give a freed tensor's memory to the next of its size.
+        buffer = torch.empty(blocks[0].shape, dtype=rows.dtype, device="cpu")
+        for block in blocks:
+            flat = buffer[: len(block)].copy_(block).view(-1)
             content.update(flat.view(torch.uint8).numpy().data)
     return content.hexdigest()
 
