@@ -5,7 +5,8 @@ import platform
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from functools import cache
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -102,12 +103,15 @@ def digest(tensors: Iterable[torch.Tensor]) -> str:
     return content.hexdigest()
 
 
+_version = cache(metadata.version)  # each look-up searches the disk
+
+
 def environment(device: torch.device) -> dict[str, str]:
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
         "hcnb": __version__,
         "python": platform.python_version(),
-        **{library: version(library) for library in ("numpy", "scipy", "numba", "torch")},
+        **{library: _version(library) for library in ("numpy", "scipy", "numba", "torch")},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
     }
 

@@ -97,8 +97,9 @@ def test_groups_may_come_in_any_holder():
     assert len({hcnb.holdout_bound(errors, groups=each).upper for each in holders}) == 1
 
 
-def test_it_loads_no_torch():
-    code = "import sys, hcnb; hcnb.holdout_bound([True]); assert 'torch' not in sys.modules"
+def test_neither_it_nor_the_tiny_test_set_loads_torch():
+    code = "import sys, hcnb; hcnb.holdout_bound([True]); hcnb.tiny_test_set\n"
+    code += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import tracemalloc
 from itertools import product
 from types import SimpleNamespace
@@ -180,11 +178,6 @@ def test_it_makes_no_float64_copy_and_leaves_the_input_alone(kind, wrap):
     tracemalloc.stop()
     assert peak < 7 * original.size
     assert np.array_equal(losses, original)
-
-
-def test_it_does_not_load_torch():
-    code = "import sys, hcnb; hcnb.tiny_test_set; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_result_offers_five_names_and_cannot_be_edited():

@@ -250,6 +250,13 @@ def test_a_copy_never_closes_a_file_that_the_model_holds(tmp_path):
     assert zipfile.ZipFile(tmp_path / "log.zip").read("still") == b"open"
 
 
+def test_a_later_batch_with_other_inputs_is_refused():
+    x, y = points(6, 3)
+    for first, later in (x, (x, x)), ((x, x), x), ((x, x), (x, x, x)), ({"a": x}, {"b": x}):
+        with pytest.raises(ValueError, match=r"different inputs|one row for each point"):
+            read_data(DataLoader([(first, y), (later, y)], batch_size=None))
+
+
 def test_rows_as_long_as_their_batch_are_still_rows():
     net, (inputs, labels) = relu_network(3), points(20, 3)
     loader = DataLoader(TensorDataset(inputs, labels), 16, collate_fn=lambda items: rows(*items))

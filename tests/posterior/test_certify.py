@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import torchvision
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils import data as torch_data
@@ -114,7 +113,10 @@ def test_any_classifier_gets_the_bound_of_the_obvious_loop(kind):
     assert certificate.error == unperturbed.mean()
 
 
+@pytest.mark.slow
 def test_torchvisions_resnet_runs_as_it_is():
+    import torchvision  # here, because it takes seconds to load
+
     model, data = torchvision.models.resnet18(num_classes=3), points(6, 3)
     data = torch.randn(6, 3, 32, 32), data[1]
     certificate = hcnb.certify(model, (data[0][:1], data[1][:1]), data, sigma=1e-9, draws=2)

@@ -112,9 +112,8 @@ def test_half_precision_is_upcast_and_double_is_kept():
     assert hcnb.fit_posterior(model, data).std["0.weight"].dtype == torch.float64
 
 
+@pytest.mark.slow
 def test_the_precision_switches_inherit_again_afterwards():
-    backends = torch.backends
-    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv
     code = (
         "import torch; from hcnb.models.runtime import isolated; b = torch.backends\n"
         "def read():\n"
@@ -127,6 +126,11 @@ def test_the_precision_switches_inherit_again_afterwards():
         "assert read() == before, (before, read())"
     )
     subprocess.run([sys.executable, "-c", code], check=True)  # no other test has written them there
+
+
+def test_precision_is_full_and_cudnn_is_deterministic_only_within_a_call():
+    backends = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv
     with isolated():
         assert {switch.fp32_precision for switch in switches} == {"ieee"}
         assert backends.cudnn.deterministic and not backends.cudnn.benchmark

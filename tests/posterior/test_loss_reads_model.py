@@ -112,6 +112,7 @@ def test_a_loss_may_read_whatever_gets_no_noise():
     assert len(bounds) == 1
 
 
+@pytest.mark.slow
 def test_a_loss_may_be_compiled():
     model = Encoder()
     loss = error_with(model.classes)
