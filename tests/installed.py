@@ -99,7 +99,7 @@ def main(kind):
         before = contents(package)
         run("hcnb", "run", "default")
 
-        for generated in ("index.md", "claims.md"):
+        for generated in ("index.md", "claims.md", "theorems.md"):
             ours, committed = (base / "outputs" / generated for base in (empty, ROOT))
             missing = {*committed.read_text().splitlines()} - {*ours.read_text().splitlines()}
             assert not missing, f"{generated} lacks {missing}"

@@ -6,7 +6,9 @@ import pytest
 
 from hcnb.plumbing import files
 
-BOUNDS = "bounds certificate concentration coreset distributions holdout matrix rate tiny uniform"
+BOUNDS = (
+    "bounds certificate concentration coreset distributions geometry holdout matrix tiny uniform"
+)
 LAYERS = [
     ["plumbing"],
     BOUNDS.split(),

@@ -9,11 +9,11 @@ from .figures import save_figure as save_figure
 from .namespace import parameters as parameters
 from .pipeline import train_mlp as train_mlp
 from .pipeline import train_muscle as train_muscle
+from .rate import rate_constants as rate_constants
 from .replays import replay_audits as replay_audits
 from .runs import read_runs as read_runs
 from .tables import add_bounds as add_bounds
 from .tables import paper_scale as paper_scale
-from .tables import rate_constants as rate_constants
 from .tables import risks as risks
 from .tables import study as study
 from .tables import sweep as sweep

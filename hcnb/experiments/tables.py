@@ -17,7 +17,6 @@ from hcnb.experiments.studies import PAPER_SCALE, STUDIES
 from hcnb.matrix import LossMatrix
 from hcnb.plumbing.checks import one_of
 from hcnb.plumbing.files import array_digest
-from hcnb.rate import rate_constants as rate_constants  # the notebooks find it in this package
 
 _RISK_NAMES = {
     "eer": "EER",

@@ -63,14 +63,14 @@ def test_errors_indexed_by_item_are_aligned():
     assert PLAN.bound(shuffled) == PLAN.bound(shuffled.to_frame()) == PLAN.bound(ERRORS)
     assert PLAN.bound(shuffled.to_numpy()) != PLAN.bound(ERRORS)
     assert PLAN.bound(pd.Series(ERRORS, dtype="boolean")) == PLAN.bound(ERRORS)
-    with pytest.raises(ValueError, match="does not name the items"):
+    with pytest.raises(ValueError, match="does not name exactly the items"):
         PLAN.bound(pd.Series(ERRORS, [f"image {n}" for n in range(200)]))
 
 
 def test_a_shuffled_index_is_never_read_by_position():
     backwards = pd.Series(P)[::-1]
     for p in backwards, [backwards, backwards], backwards.to_frame().T:
-        with pytest.raises(ValueError, match="p and losses have different indexes"):
+        with pytest.raises(ValueError, match="losses and p have different indexes"):
             bounds_of(pd.DataFrame(LOSSES), 5, p)
         with pytest.raises(ValueError, match=r"p.sort_index\(\).* p.to_numpy\(\)"):
             bounds_of(LOSSES, 5, p)

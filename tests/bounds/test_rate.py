@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import hcnb
 from hcnb import geometry
-from hcnb.rate import rate_constants as constants
+from hcnb.experiments.rate import rate_constants as constants
 from tests.bounds.strategies import problems
 
 RING = [[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 1], [1, 0, 0, 1]]

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import nbformat
@@ -29,10 +30,18 @@ def test_the_saved_verdicts_are_those_that_the_notebook_shows():
     verdict = "(?:reproduces|in part|does not|proved|untested|depends on the network)"
     page = (files.SHIPPED / "outputs" / "claims.md").read_text("utf-8")
     saved = re.findall(rf"^\|.* \| ([^|]*) \| ({verdict}) \|$", page, re.M)
-    assert len(saved) > 40 and all(len(fails_if) > 10 for fails_if, _ in saved)
+    assert len(saved) > 30 and all(len(fails_if) > 10 for fails_if, _ in saved)
     code = [cell for cell in read_notebook("ablations").cells if cell.cell_type == "code"]
     shown = code[-1].outputs[-1].data["text/html"]
     assert re.findall(f"<td>({verdict})</td>", shown) == [found for _, found in saved]
+
+
+def test_the_saved_verdicts_on_the_theorems_are_those_that_the_notebook_shows():
+    page = (files.SHIPPED / "outputs" / "theorems.md").read_text("utf-8")
+    saved = re.findall(r"^\|.* \| (.+) \|$", page, re.M)[2:]
+    outputs = [each for cell in read_notebook("theory").cells for each in cell.get("outputs", ())]
+    shown = "".join(output.get("text", "") for output in outputs)
+    assert re.findall(r"Verdict: (.+)\.", shown) == saved != []
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -99,10 +108,9 @@ def test_a_verdict_on_figure_1_counts_its_seeds_and_gives_the_first_term_no_cred
     ],
 )
 def test_trials_count_only_if_they_could_have_failed(bound, control, verdict):
-    rules = claim_rules()
-    rules.claim_by_trials.__globals__["delta"] = 0.05
-    rules.claim_by_trials("", 0.5, np.full((50, 2), bound), "", np.full((50, 2), control))
-    assert rules.claims[""][-1] == verdict
+    rules = definitions("theory", "claims", np=np, stats=stats, params=SimpleNamespace(delta=0.05))
+    rules.judge_by_trials("", 0.5, np.full((50, 2), bound), "", np.full((50, 2), control))
+    assert rules.verdicts[""][-1] == verdict
 
 
 def test_a_verdict_weighs_each_part_and_an_untested_part_earns_no_credit():

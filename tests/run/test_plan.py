@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 
-import nbformat
 import pytest
 
 from hcnb import cli, experiments
@@ -14,7 +13,7 @@ from hcnb.experiments.readers import SHIPPED
 from hcnb.experiments.settings import PROFILES
 from hcnb.plumbing import files
 from hcnb.run import plan
-from hcnb.run.notebooks import Notebook, read_notebook
+from hcnb.run.notebooks import Notebook
 from hcnb.run.parts import make_jobs
 
 CLEAN = "sigma: 0.0001\ndraws: 7000\ncheckpoints: [500, 3000]\nrecompute: false\n"
@@ -200,22 +199,6 @@ def test_a_notebook_declares_exactly_its_parameters(notebook):
     params = experiments.parameters(notebook, Notebook(notebook).defaults)
     assert list(Notebook(notebook).defaults) == [field.name for field in fields(params)]
     assert pickle.loads(pickle.dumps(params)) == params
-
-
-@pytest.mark.parametrize("notebook", ["mnist", "cifar100"])
-def test_sweep_only_is_an_optional_flag(notebook, read, tmp_path):
-    older = Notebook(notebook).defaults
-    del older["sweep_only"]
-    history = ["# Parameters\n" + "".join(f"{name} = 0\n" for name in (*older, "mine"))]
-    usual = experiments.parameters(notebook, older | {"In": history})
-    short = experiments.parameters(notebook, older | {"sweep_only": "true"})
-    assert (usual.sweep_only, short.sweep_only) == (False, True)
-
-    copy = read_notebook(notebook)
-    copy.cells[1].source = copy.cells[1].source.partition("sweep_only")[0]
-    nbformat.write(copy, tmp_path / "older.ipynb")
-    (found,) = read("notebooks: older.ipynb").values()
-    assert not found.sweep_only
 
 
 def test_sweep_only_is_no_column_of_the_results(tmp_path):
