@@ -1,5 +1,7 @@
 """Time, peak resident memory (Linux only), and the plain loop to compare with."""
 
+import ctypes
+import gc
 import re
 import time
 from pathlib import Path
@@ -24,6 +26,9 @@ def megabytes(field):
 
 def measured(function, *arguments, **options):
     """The result, the seconds, and the peak memory in MB beyond what was already resident."""
+    # Freed memory that glibc happens to keep would be reused unseen, and lower the figure.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before = megabytes("VmRSS")
     return *timed(function, *arguments, **options), megabytes("VmHWM") - before
