@@ -9,7 +9,7 @@ run: $(READY)
 	$(BIN)hcnb run default
 
 # Threads that spin while they wait would take the other workers' cores.
-PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)pytest -n logical --maxprocesses 4
+PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)pytest -n logical --maxprocesses 4
 
 # A notebook's cells must stay on one worker, hence loadfile. conftest.py orders the files.
 test: $(READY)

@@ -34,7 +34,10 @@ _MOST_WORKSPACE = 5 * 10**8  # bytes, for the SVD and the kept Gram columns toge
 
 
 def bound_1(coreset: Coreset, p: np.ndarray, epsilon: float, residual: float) -> float:
-    """Equation (22), the paper's bound I."""
+    """Equation (22), the paper's bound I. `epsilon` is the price of sampling, from `gram_error`.
+
+    It is sqrt(||L(w)||^2 + ||w||_1^2 epsilon) + sqrt(residual^2 + ||w - p||_1^2 epsilon).
+    """
     distance = np.abs(coreset.weights - p).sum()  # ||w - p||_1, over all N points
     second_term = math.sqrt(residual**2 + distance**2 * epsilon)
     return first_term(coreset, epsilon) + second_term
@@ -117,8 +120,8 @@ class Bounds:
 
     eer: float  #: The mean loss over the draws. It is an estimate, and not a bound.
     first_term: float  #: The first of the two terms of (22). It is not a bound.
-    bound_1: float  #: The paper's bound I, equation (22).
-    bound_2: float  #: The paper's bound II, equation (23).
+    bound_1: float  #: The paper's bound I, equation (22), plus the `allowance`.
+    bound_2: float  #: The paper's bound II, equation (23), plus the `allowance`.
     split: float  #: Our split bound, which fits a coreset on half of the draws.
     direct: float  #: Our direct bound, which uses no coreset.
     allowance: float  #: What the four bounds include for losses that a screen may have missed.

@@ -27,7 +27,7 @@ def rate_constants(losses: ArrayLike, p: ArrayLike | None = None, exact: bool = 
 
     Examples
     --------
-    >>> round(rate_constants(np.eye(2)).r, 4)
+    >>> round(rate_constants([[1, 0], [0, 1]]).r, 4)
     0.5
     """
     merged = read_losses(losses)

@@ -72,7 +72,7 @@ def test_a_shuffled_index_is_never_read_by_position():
     for p in backwards, [backwards, backwards], backwards.to_frame().T:
         with pytest.raises(ValueError, match="losses and p have different indexes"):
             bounds_of(pd.DataFrame(LOSSES), 5, p)
-        with pytest.raises(ValueError, match=r"p.sort_index\(\).* p.to_numpy\(\)"):
+        with pytest.raises(ValueError, match=r"p.to_numpy\(\).* p.sort_index\(\)"):
             bounds_of(LOSSES, 5, p)
     with pytest.raises(ValueError, match="labelled has an index of its own"):
         hcnb.plan_audit(P, 2, backwards > 0.3)

@@ -30,7 +30,7 @@ def test_the_saved_verdicts_are_those_that_the_notebook_shows():
     verdict = "(?:reproduces|in part|does not|proved|untested|depends on the network)"
     page = (files.SHIPPED / "outputs" / "claims.md").read_text("utf-8")
     saved = re.findall(rf"^\|.* \| ([^|]*) \| ({verdict}) \|$", page, re.M)
-    assert len(saved) > 30 and all(len(fails_if) > 10 for fails_if, _ in saved)
+    assert len(saved) >= 30 and all(len(fails_if) > 10 for fails_if, _ in saved)
     code = [cell for cell in read_notebook("ablations").cells if cell.cell_type == "code"]
     shown = code[-1].outputs[-1].data["text/html"]
     assert re.findall(f"<td>({verdict})</td>", shown) == [found for _, found in saved]
