@@ -35,6 +35,7 @@ def certify(points, hidden=32, classes=10, **options):
 
 
 def audit(points):
+    hcnb.plan_audit(range(9), 2).bound([False, False])  # loads the libraries
     rng = np.random.default_rng(0)
     confidence = rng.random(points)
     wrong = rng.random(points) > confidence  # half are wrong: the slowest case
