@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hcnb.experiments.describe import describe
-from hcnb.experiments.readers import Parameters, is_own, read, readers, required_names
+from hcnb.experiments.readers import Parameters, is_own, read, readers
 from hcnb.experiments.spelling import check_names
 from hcnb.plumbing import files
 from hcnb.plumbing.checks import brief
@@ -99,7 +99,7 @@ def _own_names(notebook: str, namespace: Mapping[str, Any]) -> list[str]:
     """Names come from the history, so that a reader's other variables do not count."""
     cells = [declared_in(source) for source in _parameter_cells(namespace).values()]
     if not is_own(notebook):  # an edited copy may add names, in the cell that declares all of ours
-        cells = [cell for cell in cells if set(required_names(notebook)) <= set(cell)][-1:]
+        cells = [cell for cell in cells if set(readers(notebook)) <= set(cell)][-1:]
     return [name for cell in cells for name in cell if name not in readers(notebook)]
 
 

@@ -194,14 +194,10 @@ def readers(notebook: str) -> dict[str, Reader]:
     return SHIPPED[notebook]
 
 
-def required_names(notebook: str) -> list[str]:
-    return list(SHIPPED.get(notebook, ()))
-
-
 def read(notebook: str, given: Mapping[str, Any]) -> Parameters:
     """Converts and checks the notebook's parameters. Any other name in `given` is ignored."""
     check_plain_name("notebook", notebook)
-    missing = [name for name in required_names(notebook) if name not in given]
+    missing = [name for name in SHIPPED.get(notebook, ()) if name not in given]
     if missing:
         raise ValueError(
             f"{notebook!r} names a shipped notebook, whose parameters include "

@@ -20,7 +20,10 @@ class Found(NamedTuple):
 
 
 def table_rows(found: list[Found], delta: float) -> list[Row]:
-    """A network's measurements join the row of its loss matrix, if that comes just before."""
+    """A row for each loss matrix, or the rows that a study's function returned.
+
+    The `baselines` study has both for each network, and its measurements join the matrix's row.
+    """
     table: list[Row] = []
     has_matrices = not isinstance(found[0].record, Measurements)
     for record, source in found:
@@ -75,11 +78,12 @@ def measured_rows(record: Measurements) -> list[Row]:
         return rows
     if "rules" in values:
         run = {"points": values["points"], "delta": values["delta"]}
-        return [
-            settings | run | {"rule": rule} | outcome | {"bound": round_up(outcome["bound"])}
-            for rule, outcomes in values["rules"].items()
-            for outcome in outcomes
-        ]
+        rows = []
+        for rule, outcomes in values["rules"].items():
+            for outcome in outcomes:
+                bound = round_up(outcome["bound"])
+                rows.append({**settings, **run, "rule": rule, **outcome, "bound": bound})
+        return rows
     return [values]
 
 

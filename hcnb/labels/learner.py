@@ -55,6 +55,7 @@ class Learner:
             if numbers.max() < 2 or str(numbers.max()) not in str(error):
                 raise
             raise ValueError(f"fit fails with '{error}'. {self._suspect(labels, names)}") from error
+        # The rows of a shuffled DataFrame may or may not be in the items' order.
         match_rows({"scores": scores, "the items": range(self.size)})
         scores = as_array("fit's result", scores)
         columns = max(2, numbers.max() + 1)

@@ -131,6 +131,7 @@ class Pool:
         declared.declare(classes)
 
         items = Items.checked(ids, self._size)
+        # `fit` scores the items by position, so a shuffled Series of ids is ambiguous.
         match_rows({"fit's scores": range(self._size)}, ids if isinstance(ids, pd.Series) else None)
         self._ledger = Ledger(POOL_FORMAT, items)
         self._was_finished = False

@@ -41,7 +41,10 @@ def _are_others_ids(ledger: Ledger, keys: list[Any]) -> list[bool]:
 
 
 def check_looked_up_by_position(ledger: Ledger, source: str, labels: Any) -> None:
-    """`table.label.loc[indices]` has the right keys, but the labels of the items with those ids."""
+    """Refuse a Series that may have been looked up by id, where the pool asked by position.
+
+    `table.label.loc[indices]` has the keys that were asked for, but other items' labels.
+    """
     index = index_of(labels)
     if index is None or is_default(index) or not ledger.asked.keys() >= set(index):
         return

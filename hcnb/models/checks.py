@@ -36,7 +36,7 @@ _FLOATS = WIDENED | {torch.float64}
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _RANDOM_NETWORKS = 32  # each has about an even chance to show the other sign of a true logit
 _HUGE_INPUTS = 1000  # times the real ones, which drives nearly any true logit out of [0, 1]
-_ROUNDING = 0.01
+_ROUNDING = 0.01  # by which a probability in half precision may exceed 1
 _PACKED = "Packed sequences need enforce_sorted=False and total_length="
 
 

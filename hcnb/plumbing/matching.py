@@ -16,10 +16,9 @@ def match_rows(arguments: dict[str, Any], ids: Any = None, strict: bool = False)
     or 0 to N - 1 in order. That is for a call that names its items, as in `next`.
     """
     matched = dict(arguments)
-    everything = {
-        name: value for name, value in {**arguments, "ids": ids}.items() if value is not None
-    }
-    indexes = {name: value.index for name, value in everything.items() if hasattr(value, "iloc")}
+    given = {**arguments, "ids": ids}
+    count = sum(value is not None for value in given.values())
+    indexes = {name: value.index for name, value in given.items() if index_of(value) is not None}
     # With `ids=shuffled.index, groups=table.group`, the groups are looked up in the whole table.
     is_lookup = indexes.keys() == {"groups"} and hasattr(ids, "get_indexer") and ids.name is None
     by_id = [name for name, index in indexes.items() if _holds_the_ids(name, index, ids, is_lookup)]
@@ -28,6 +27,8 @@ def match_rows(arguments: dict[str, Any], ids: Any = None, strict: bool = False)
         del indexes[name]
 
     # The others are read row by row, so no index may say otherwise.
+    ids_have_no_index = ids is not None and "ids" not in indexes
+    is_alone_among_arrays = len(indexes) == 1 and count > 1
     for name, index in indexes.items():
         for other, theirs in indexes.items():
             if not index.equals(theirs):
@@ -35,14 +36,14 @@ def match_rows(arguments: dict[str, Any], ids: Any = None, strict: bool = False)
                     f"{name} and {other} have different indexes, or the same in different orders: "
                     "reindex one like the other, or pass arrays to match them row by row"
                 )
-        is_apart_from_ids = ids is not None and "ids" not in indexes
-        if is_apart_from_ids and (by_id or not may_number_rows(index)):  # it was meant to hold them
+        # The index seems meant to hold the ids if another one does, or if it is not row numbers.
+        if ids_have_no_index and (by_id or not may_number_rows(index)):
             raise ValueError(unused_index(name, has_ids=True))
         if is_default(index):
             continue
         if strict:
             raise ValueError(unused_index(name, has_ids=ids is not None))
-        if _is_shuffled(index) and len(indexes) == 1 and len(everything) > 1:
+        if is_alone_among_arrays and _is_shuffled(index):
             raise ValueError(
                 f"the index of {name} holds 0 to N - 1, shuffled. If its rows are in the same "
                 f"order as the other arguments, pass {name}.to_numpy(). If the others are still "
