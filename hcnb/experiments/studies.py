@@ -160,6 +160,7 @@ STUDIES = _by_name(
         draws=50,
         kind="budgets-shifted",
         measure="try_each_rule",
+        key="v2",
     ),
     Study(
         "unseen",

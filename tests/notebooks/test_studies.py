@@ -114,9 +114,9 @@ def test_active_learning_buys_new_training_labels_at_equal_counts(small, monkeyp
 
 def test_each_rule_spends_each_budget_and_the_target_run_ends(small):
     params = small("budgets")
-    runs = experiments.study("budgets", params, measure=cells.try_each_rule, key="v1")
+    runs = experiments.study("budgets", params, measure=cells.try_each_rule, key="v2")
     fixed, (aimed,) = runs[runs.target.isna()], runs[runs.target.notna()].itertuples()
-    assert fixed.labels.tolist() == [6, 20, 60] * 3 and fixed.error.nunique() > 3
+    assert fixed.labels.tolist() == [6, 20, 60] * 4 and fixed.error.nunique() > 3
     assert (fixed.mean_bound > fixed.error).all() and aimed.bound >= aimed.error
     again = experiments.study("budgets", params)  # by its name alone
     assert again.drop(columns="source").equals(runs.drop(columns="source"))
