@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - charset-normalizer>=3.4
   - dask-core>=2025.1
   - distributed>=2025.1
   - filelock>=3.20.4

@@ -5,7 +5,7 @@ from typing import Any
 
 from hcnb import certificate
 from hcnb.experiments import records
-from hcnb.labels import classifier, ledger, plan
+from hcnb.labels import classifier, ledger, plan, pool
 from hcnb.plumbing import files
 
 
@@ -22,7 +22,7 @@ def load(source: files.Location) -> Any:
     -------
     A certificate, an audit or an audit plan. It is a copy, whose changes reach the file only
     through `to_json`. A classifier's audit from a path takes no labels: see `ClassifierAudit.open`.
-    Or else a record, a study or a result, as docs/formats.md describes them.
+    Or else a record, a study, a result or a pool's labels, as docs/formats.md describes them.
 
     Examples
     --------
@@ -33,7 +33,8 @@ def load(source: files.Location) -> Any:
     if str(source).lower().endswith(".npz"):
         return records.read_record(Path(source).expanduser())
     newest = {kind.FORMAT: kind.VERSION for kind in (certificate, plan)}
-    newest |= {ledger.AUDIT_FORMAT: ledger.VERSION, **records.DOCUMENTS}
+    newest |= dict.fromkeys([ledger.AUDIT_FORMAT, ledger.POOL_FORMAT], ledger.VERSION)
+    newest |= records.DOCUMENTS
     content = files.parse_document(source, newest, unchecked=records.RESULT_FORMAT)
     if content["format"] == records.RESULT_FORMAT:
         return content
@@ -44,6 +45,8 @@ def load(source: files.Location) -> Any:
         if stored.settings["model"] and not files.is_text(source):  # it would seem to save itself
             stored.copied_from = Path(source)
         return classifier.audit_of(stored)
+    if content["format"] == ledger.POOL_FORMAT:
+        return pool.StoredPool.of(ledger.Ledger.from_content(content))
     if content["format"] == plan.FORMAT:
         return plan.AuditPlan._from_content(content)
     return certificate.Certificate._from_content(content)

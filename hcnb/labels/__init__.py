@@ -19,11 +19,14 @@ Where the bounds come from (docs/audit-guarantees.md has the proofs):
 
 Where the labels are kept:
     ledger.py        every answer and correction, and their file; migrations.py reads version 1
+    copies.py        joining two copies of one audit
     items.py         the ids of the items
     classes.py       which class a label means
 
 What people read and write:
-    sheets.py        CSV files and workbooks; sheet_rows.py says what their rows mean
+    sheets.py        a table (table.py) from csv_files.py or workbooks.py
+    model_rows.py    what the rows of a model's file mean; label_rows.py does so for labels
     sentences.py     the findings in words
-    report.py        the findings as JSON, and as the page of report.html
+    status.py        the findings as JSON
+    report.py        the findings as the page of report.html; plots.py draws its plots
 """

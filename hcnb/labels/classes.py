@@ -1,6 +1,5 @@
 """Class names, and which of them a label means, however it was typed or saved."""
 
-import re
 import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
@@ -13,6 +12,7 @@ import pandas as pd
 from hcnb.labels.items import plain
 from hcnb.labels.ledger import CANNOT_LABEL
 from hcnb.plumbing.checks import refuse
+from hcnb.plumbing.text import read_number
 
 ClassName = str | int | float | bool
 
@@ -45,8 +45,8 @@ def class_name(value: Any) -> ClassName | None:
 
 def as_number(text: str) -> Decimal | str:
     """What a spreadsheet makes of a text: 3, 3.0, 3,0 and 003 are all one number."""
-    is_number = re.fullmatch(r"[-+]?\d+(\.\d+|,\d\d?)?([eE][-+]?\d{1,3})?", text)
-    return Decimal(text.replace(",", ".")) if is_number else text
+    number = read_number(text)
+    return text if number is None else number
 
 
 def spelling(name: ClassName) -> str:

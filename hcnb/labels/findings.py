@@ -32,7 +32,10 @@ class Setup:
         self.seed = int(settings["seed"])
         self.known: list[int] = settings["known"]
         self.model: dict[str, Any] = settings["model"] or {}
+        self.source: dict[str, Any] = self.model.get("source") or {}  # if a file began it
+        self.model_name: str | None = self.source.get("name") or self.source.get("file")
         self.has_groups = bool(self.model.get("groups"))
+        self.metrics = [metric for metric in SIGNS if metric in self.targets] or ["error"]
         self.is_only_about_error = self.targets.keys() <= {"error"}
         self.is_about_overall_error = self.is_only_about_error and not self.has_groups
 
@@ -65,11 +68,16 @@ class Setup:
         return None if number is None else self.ledger.classes[number]
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def everything(self) -> Group:
         positive = self.model["positive"]
         is_flagged = None if positive is None else self.predictions == positive
+        return Group("all", self.order, is_flagged)
+
+    @cached_property
+    def groups(self) -> list[Group]:
         if not self.has_groups:
-            return [Group("all", self.order, is_flagged)]
+            return [self.everything]
+        is_flagged = self.everything.is_flagged
         stored = self.model["groups"]
         # A group of several columns is named by a tuple, which JSON has turned into a list.
         names = [tuple(name) if isinstance(name, list) else name for name in stored["names"]]
@@ -121,18 +129,30 @@ class Findings:
         setup = self.setup
         if setup.is_about_overall_error:
             return [self.overall]
-        metrics = [metric for metric in SIGNS if metric in setup.targets] or ["error"]
         # A wrong "certified" needs every unmet row to be certified, so each row gets all of delta.
         # A wrong "refuted" needs only one row, so the bounds that can refute share delta.
-        refuting_delta = setup.delta / (len(setup.groups) * len(metrics))
-        rows = []
-        for group in setup.groups:
-            for metric in metrics:
-                target = setup.targets.get(metric)
-                losses = self.overall.losses if metric == "error" else self._mistakes
-                row_type = ROW_TYPES[metric]
-                rows.append(row_type(group, metric, target, losses, setup.delta, refuting_delta))
-        return rows
+        refuting_delta = setup.delta / (len(setup.groups) * len(setup.metrics))
+        return [
+            self._row(group, metric, setup.targets.get(metric), refuting_delta)
+            for group in setup.groups
+            for metric in setup.metrics
+        ]
+
+    @cached_property
+    def whole_pool(self) -> list[Row]:
+        """Each metric over all the groups. These rows have no target, and so no verdict."""
+        setup = self.setup
+        return [self._row(setup.everything, metric, None, setup.delta) for metric in setup.metrics]
+
+    def _row(self, group: Group, metric: str, target: float | None, refuting_delta: float) -> Row:
+        losses = self.overall.losses if metric == "error" else self._mistakes
+        return ROW_TYPES[metric](group, metric, target, losses, self.setup.delta, refuting_delta)
+
+    def labels_in(self, group: Group) -> int:
+        """How many of its items have a label, with those that were known beforehand."""
+        losses = self.overall.losses.values[group.order.positions]
+        known = self.overall.losses.values[group.order.known]
+        return int(np.isfinite(losses).sum() + np.isfinite(known).sum())
 
     @cached_property
     def _mistakes(self) -> Losses:

@@ -30,8 +30,7 @@ from hcnb.plumbing.matching import index_of, may_number_rows
 
 AUDIT_FORMAT = "hcnb-audit"
 POOL_FORMAT = "hcnb-labels"
-VERSION = 2  # of both
-NEWEST = {AUDIT_FORMAT: VERSION, POOL_FORMAT: 3}  # only a pool that was rescued needs version 3
+VERSION = 3  # the newest of both
 CANNOT_LABEL = "cannot-label"
 Answer = str | int | float | None  # None says that the item cannot be labelled
 _STAMP_BYTES = 100
@@ -286,7 +285,10 @@ class Ledger:
 
     @property
     def _version(self) -> int:
-        return NEWEST[POOL_FORMAT] if self.settings.get("rescued") else VERSION
+        """It is 2 unless the ledger has a field of version 3, so earlier releases can open it."""
+        model = self.settings.get("model") or {}
+        has_named_model = "file" in (model.get("source") or {})
+        return VERSION if has_named_model or self.settings.get("rescued") else 2
 
     def _content(self) -> dict[str, Any]:
         return {
@@ -305,7 +307,7 @@ class Ledger:
         """Read the ledger in that file. Every later change is saved there."""
         file = _absolute(path)
         stamp = _stamp_of(file)  # first, so that a write during our reading is noticed later
-        ledger = cls.from_content(parse_document(file, {kind: NEWEST[kind]}))
+        ledger = cls.from_content(parse_document(file, {kind: VERSION}))
         ledger.file = file
         ledger._stamp = stamp
         ledger.is_saved = True
@@ -345,7 +347,7 @@ class Ledger:
         if stamp in (b"", self._stamp):
             return
         saved = self.open(self.file, self.kind)
-        if not self._is_about_the_same(saved):
+        if not self.is_about_the_same(saved):
             raise ValueError(f"{self.file} now holds something else: it was replaced after opening")
         # A failed save, as on a full disk, leaves answers that only we have.
         unsaved = {at: answer for at, answer in self.answers.items() if at not in saved.answers}
@@ -358,7 +360,7 @@ class Ledger:
         self._stamp = saved._stamp
         self.revision += 1
 
-    def _is_about_the_same(self, other: "Ledger") -> bool:
+    def is_about_the_same(self, other: "Ledger") -> bool:
         return self.settings == other.settings and self.items.are_same(other.items)
 
     def _save(self, file: Path) -> None:
@@ -370,7 +372,7 @@ class Ledger:
         # Replacing a file needs only the right to write its folder, so we ask for the file's too.
         if file.exists() and not os.access(file, os.W_OK):
             raise PermissionError(errno.EACCES, f"cannot write {file}: it is read-only for you")
-        write_document(self.kind, self._version, self._content(), file)
+        write_document(self.kind, self._version, self._content(), file, is_locked=True)
 
     def to_json(self) -> str:
         return dump_document(self.kind, self._version, self._content(), None)
@@ -388,7 +390,7 @@ class Ledger:
             saved = self.open(file, self.kind)
         except ValueError:
             return False
-        if not self._is_about_the_same(saved):
+        if not self.is_about_the_same(saved):
             return False
         if not self._has_all_of(saved):
             raise ValueError(f"{file} has labels that this audit lacks: open it, and go on")

@@ -50,6 +50,21 @@ class LabelledPool:
         return self._sentence
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class StoredPool:
+    """The labels in a pool's file. To go on with the pool, repeat the call that made it."""
+
+    ids: pd.Index
+    answers: dict[int, Any]  #: As `Pool.answers`.
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> "StoredPool":
+        return cls(ledger.items.index, ledger.answers)
+
+    def __repr__(self) -> str:
+        return f"A pool of {len(self.ids):,} items, of which {len(self.answers):,} have an answer."
+
+
 class Pool:
     """A label for every item of a pool, with a bound on their error, from few true labels.
 

@@ -1,34 +1,25 @@
-"""An audit for someone who runs no Python: as one HTML page, or as JSON for another program."""
+"""An audit as one HTML page, for the person who signs it off. Users' texts are always escaped."""
 
 import base64
 import html
-import io
-import math
 from collections.abc import Mapping, Sequence
+from datetime import date
+from itertools import groupby
 from pathlib import Path
 from string import Template
 from typing import Any
 
-import numpy as np
-
 from hcnb import __version__
-from hcnb.labels import sentences
+from hcnb.certificate import percent
+from hcnb.labels import plots, sentences, status
 from hcnb.labels.findings import Findings
 from hcnb.labels.ledger import CANNOT_LABEL
-from hcnb.labels.requirements import SIGNS, Row
+from hcnb.labels.requirements import Group, Row
+from hcnb.labels.sentences import counted
 from hcnb.plumbing.files import check_replaceable, write_text
 
 _MAX_PLOTS = 12
-_PLOT_POINTS = 25
-_AXIS_OVERHANG = 0.002  # beyond 0 and 1, so that a curve along either stays in view
-_BOUND_COLOUR = "#0072B2"
-_TARGET_COLOUR = "#D55E00"
 _HEAD_BYTES = 300  # of a page, which hold its title
-_VERDICTS = {
-    "certified": "The model meets every requirement below.",
-    "refuted": "The model misses at least one requirement below.",
-    "open": "The labels so far neither certify the model nor refute it.",
-}
 _METRICS = {
     "error": "The error is the share of the items whose predicted class is wrong.",
     "precision": "The precision is the share of the flagged items that are truly positive.",
@@ -36,73 +27,31 @@ _METRICS = {
     "f1": "F1 is the harmonic mean of the precision and the recall.",
     "fpr": "The false-positive rate (fpr) is the share of truly negative items that are flagged.",
 }
-_ASSUMPTIONS = [
-    "The labels are true. The bounds do not allow for the labellers' mistakes.",
-    "The model, the requirements and the groups were fixed before any fresh label was seen.",
-    "This audit was not picked from several because of its result.",
-    "Labels were not rechecked only where they disagreed with the model, which would favour it.",
-    "The bounds are about these items alone, and say nothing about future data.",
-]
 
 
-def summary(findings: Findings) -> dict[str, Any]:
-    """Everything that the page says, as JSON can hold it."""
-    setup = findings.setup
-    ledger = setup.ledger
-    overall = findings.overall
-    numbers = {"upper": overall.upper, "lower": overall.lower, "estimate": overall.estimate}
-    return {
-        **_without_nan(numbers),
-        "labels": findings.labels,
-        "verdict": findings.verdict,
-        "labels_needed": findings.labels_needed,
-        "table": [_without_nan(row.as_dict()) for row in findings.rows],
-        "guarantee": sentences.guarantee(findings),
-        "notes": sentences.notes(findings),
-        "assumptions": _ASSUMPTIONS,
-        "corrections": [
-            {"id": change["id"], "before": change["before"], "after": change["after"]}
-            for change in ledger.corrections
-        ],
-        "require": [f"{name}{SIGNS[name]}{target}" for name, target in setup.targets.items()],
-        "positive": setup.positive,
-        "by": setup.model["groups"]["columns"] if setup.has_groups else [],
-        "classes": ledger.classes,
-        "delta": setup.delta,
-        "seed": setup.seed,
-        "items": ledger.items.size,
-        "known": len(setup.known),
-        "cannot_label": len(overall.losses.skipped),
-        "pending": len(ledger.asked.keys() - ledger.answers.keys()),
-        "ids_digest": ledger.items.digest,
-        "predictions_digest": setup.predictions_digest if setup.model else None,
-    }
-
-
-def _without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: None if isinstance(value, float) and math.isnan(value) else value
-        for name, value in values.items()
-    }
-
-
-def write_page(findings: Findings, page: Path) -> None:
+def write_page(findings: Findings, page: Path, name: str | None) -> None:
+    """`name` replaces the model's stored name."""
+    if page.suffix.lower() not in (".html", ".htm", ""):
+        raise ValueError(
+            f"the report is a web page, so name it {page.with_suffix('.html')}. For a PDF, open "
+            "that page in a browser, and print it"
+        )
     check_replaceable(page, "report", lambda: _is_report(page))
-    facts = summary(findings)
-    meaning = _VERDICTS[findings.verdict]
-    if not facts["require"]:
-        meaning = "No requirement was set."
-    elif findings.verdict == "open":
-        meaning += f" {sentences.advice(findings)}"
+    facts = status.summary(findings)
+    caveats = sentences.caveats(findings.setup)
+    has_caveat = findings.verdict == "certified" and bool(caveats)
     template = Template(Path(__file__).with_name("report.html").read_text("utf-8"))
     text = template.substitute(
-        verdict=findings.verdict,
-        meaning=html.escape(meaning),
-        table=_table([row.as_texts() for row in findings.rows]),
+        verdict="certified, with a caveat" if has_caveat else findings.verdict,
+        style="caveat" if has_caveat else findings.verdict,
+        model=html.escape(name or facts["model"] or "not named"),
+        date=date.today().isoformat(),
+        meaning=_tagged("p", *_meaning(findings, caveats)),
+        table=_table_of_bounds(findings),
         definitions=_tagged("p", _definitions(findings)),
-        guarantee=_tagged("p", facts["guarantee"], *facts["notes"]),
+        guarantee=_tagged("li", *_what_holds(findings), *sentences.cautions(findings)),
         plots=_plots(findings),
-        assumptions=_tagged("li", *_ASSUMPTIONS),
+        assumptions=_tagged("li", *sentences.ASSUMPTIONS),
         corrections=_corrections(facts["corrections"]),
         identity=_identity(facts),
     )
@@ -120,14 +69,92 @@ def _tagged(tag: str, *texts: object) -> str:
     return "".join(f"<{tag}>{html.escape(str(text))}</{tag}>" for text in texts)
 
 
-def _table(rows: Sequence[Mapping[str, Any]]) -> str:
-    """A cell is None only in a correction, where the item cannot be labelled."""
-    head = _tagged("th", *map(str.capitalize, rows[0]))
-    body = ""
+def _meaning(findings: Findings, caveats: list[str]) -> list[str]:
+    """What stands beside the verdict."""
+    where = ", in every group" if findings.setup.has_groups else ""
+    meaning = {
+        "certified": f"The model meets every requirement below{where}.",
+        "refuted": "The model misses at least one requirement below.",
+        "open": "The labels so far neither certify the model nor refute it.",
+    }[findings.verdict]
+    if not findings.setup.targets:
+        meaning = "No requirement was set."
+    elif findings.verdict == "open":
+        meaning += f" {sentences.advice(findings)}"
+    labels = counted(findings.labels + len(findings.setup.known), "label")
+    measured = (
+        f"The verdict is measured against the {labels} that this audit was given, and takes them "
+        "as true. Even a few wrong labels can change it, above all where a class is rare."
+    )
+    return [meaning, *caveats, measured]
+
+
+def _table_of_bounds(findings: Findings) -> str:
+    """A group's name has a row to itself, so that a long one leaves room for the numbers."""
+    head = _tagged("th", "Requirement", "Estimate", "Lower bound", "Upper bound", "Verdict")
+    if findings.setup.has_groups:
+        body = ""
+        for group, rows in groupby(findings.rows, lambda row: row.group):
+            body += _section(findings, _name_of(group), list(rows))
+        body += _section(findings, "The whole pool, for information", findings.whole_pool)
+    else:
+        body = _section(findings, "The whole pool", findings.rows)
+    return f'<table class="bounds"><thead><tr>{head}</tr></thead>\n{body}</table>'
+
+
+def _name_of(group: Group) -> str:
+    parts = group.name if isinstance(group.name, tuple) else [group.name]
+    return ", ".join(map(str, parts))
+
+
+def _section(findings: Findings, title: str, rows: Sequence[Row]) -> str:
+    group = rows[0].group
+    items = counted(len(group.order), "item")
+    labels = counted(findings.labels_in(group), "label")
+    heading = _tagged("bdi", title) + _tagged("small", f"{items}, {labels}")
+    text = f'<tbody><tr><th colspan="5" scope="rowgroup">{heading}</th></tr>\n'
     for row in rows:
-        cells = [CANNOT_LABEL if value is None else value for value in row.values()]
-        body += f'<tr class="{row.get("verdict", "")}">{_tagged("td", *cells)}</tr>\n'
-    return f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
+        texts = row.as_texts()
+        requirement = row.metric
+        verdict = ""
+        if row.target:
+            requirement += " " + texts["target"].replace("<=", "≤").replace(">=", "≥")
+            verdict = row.verdict
+        numbers = texts["estimate"], texts["lower"], texts["upper"]
+        text += f'<tr class="{verdict}">{_tagged("td", requirement, *numbers, verdict)}</tr>\n'
+    return f"{text}</tbody>\n"
+
+
+def _what_holds(findings: Findings) -> list[str]:
+    """Which of the page's statements hold together, and which only one at a time."""
+    setup = findings.setup
+    sure = f"with probability at least {percent(setup.delta)}%"
+    statements = []
+    if setup.targets:
+        rows = "every requirement in every group" if setup.has_groups else "every requirement"
+        statements.append(
+            f"The verdict covers {rows} together. A model that misses any of them is certified "
+            f"in at most {100 * setup.delta:g}% of audits. A model that meets them all is "
+            "refuted just as rarely."
+        )
+    if setup.targets and setup.has_groups:
+        statements.append(
+            "A requirement that is met in every group is met on the whole pool too. The whole "
+            "pool's own bounds play no part in the verdict."
+        )
+    statements.append(
+        f"Each single bound in the table holds {sure}. The bounds hold one at a time, and not all "
+        "at once: the more of them you quote, the likelier it is that one is wrong."
+    )
+    statements.append(
+        "These probabilities come from the random choice of the items to label. They hold "
+        "whenever the labelling stops."
+    )
+    if not setup.model:
+        statements.append(
+            "The error is a mean loss, and every item's loss is assumed to be from 0 to 1."
+        )
+    return statements
 
 
 def _definitions(findings: Findings) -> str:
@@ -139,13 +166,24 @@ def _definitions(findings: Findings) -> str:
 
 
 def _corrections(changes: Sequence[Mapping[str, Any]]) -> str:
-    return _table(changes) if changes else _tagged("p", "No label was corrected or withdrawn.")
+    if not changes:
+        return _tagged("p", "No label was corrected or withdrawn.")
+    body = ""
+    for change in changes:
+        cells = [CANNOT_LABEL if value is None else value for value in change.values()]
+        body += f"<tr>{_tagged('td', *cells)}</tr>\n"
+    head = _tagged("th", "Id", "Before", "After")
+    return f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
 
 
 def _identity(facts: Mapping[str, Any]) -> str:
+    score = facts["score"] or {}
     values = {
+        "File of predictions": facts["file"],
+        "Column of scores": score.get("column"),
+        "Lowest score that is flagged": score.get("threshold"),
         "Items in the pool": f"{facts['items']:,}",
-        "Fresh labels": f"{facts['labels']:,}",
+        "Fresh labels, given during the audit": f"{facts['labels']:,}",
         "Labels known beforehand": f"{facts['known']:,}",
         "Items that cannot be labelled": f"{facts['cannot_label']:,}",
         "Labels still awaited": f"{facts['pending']:,}",
@@ -166,23 +204,20 @@ def _identity(facts: Mapping[str, Any]) -> str:
 
 
 def _plots(findings: Findings) -> str:
-    """A plot for each row, of its bounds against the number of labels."""
     rows = findings.rows
     defined = [place for place, row in enumerate(rows) if not row.is_undefined]
     if not findings.labels or not defined:
         return _tagged("p", "There is nothing to plot yet.")
     certified_last = sorted(defined, key=lambda place: rows[place].verdict == "certified")
     shown = sorted(certified_last[:_MAX_PLOTS])
-    labels, bounds = _replay(findings, shown)
 
     figures = ""
-    for place in shown:
-        row = rows[place]
+    for place, picture in zip(shown, plots.draw(findings, shown), strict=True):
         # Users' names go into the caption, where they are plain text, and never into the picture.
-        caption = row.metric
-        if rows[0].group is not rows[-1].group:
-            caption += html.escape(f", in the group {row.group.name}")
-        image = base64.b64encode(_svg(labels, np.transpose(bounds[place]), row)).decode()
+        caption = rows[place].metric
+        if findings.setup.has_groups:
+            caption += html.escape(f", in the group {_name_of(rows[place].group)}")
+        image = base64.b64encode(picture).decode()
         figures += (
             f'<figure><figcaption>{caption}</figcaption><img alt="The bounds on {caption}" '
             f'src="data:image/svg+xml;base64,{image}"></figure>\n'
@@ -192,53 +227,3 @@ def _plots(findings: Findings) -> str:
         note = f"These are {len(shown)} of the rows, with any that are not certified first."
         text += _tagged("p", note)
     return text
-
-
-def _replay(findings: Findings, places: list[int]) -> tuple[list[int], dict[int, list[Any]]]:
-    """Take the answers again in the audit's order, and stop at intervals.
-
-    Return the number of labels at each stop, and the bounds there of the rows at these `places`.
-    """
-    setup = findings.setup
-    positions = setup.order.positions
-    answered = positions[np.isin(positions, list(findings.answers))].tolist()
-    labels = []
-    bounds: dict[int, list[Any]] = {place: [] for place in places}
-    passed: dict[int, set[tuple[str, float]]] = {place: set() for place in places}
-    for count in np.unique(np.linspace(0, len(answered), _PLOT_POINTS).astype(int)):
-        early = {at: findings.answers[at] for at in setup.known + answered[:count]}
-        earlier = Findings(setup, early)
-        labels.append(earlier.labels)
-        for place in places:
-            row = earlier.rows[place]
-            row.passed = passed[place]
-            bounds[place].append((row.lower, row.upper))
-    return labels, bounds
-
-
-def _svg(labels: Sequence[int], curves: np.ndarray, row: Row) -> bytes:
-    import matplotlib  # it takes a while to load, and only the page needs it
-    from matplotlib.figure import Figure
-
-    lower, upper = curves
-    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
-    axes = figure.subplots()
-    axes.fill_between(labels, lower, upper, color=_BOUND_COLOUR, alpha=0.15, linewidth=0)
-    axes.plot(labels, upper, color=_BOUND_COLOUR, label="Bounds")
-    axes.plot(labels, lower, color=_BOUND_COLOUR)
-    # The first bounds span everything, and would flatten the part that matters.
-    later = list(curves[:, len(labels) // 5 :].flat)
-    if row.target:
-        axes.axhline(row.target, color=_TARGET_COLOUR, linestyle="--", label="Target")
-        later.append(row.target)
-    bottom = min(later)
-    top = max(later)
-    margin = 0.1 * (top - bottom) if top > bottom else 0.01
-    axes.set(xlabel="Fresh labels", ylabel=row.metric, xlim=(0, labels[-1]))
-    axes.set_ylim(max(-_AXIS_OVERHANG, bottom - margin), min(1 + _AXIS_OVERHANG, top + margin))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    picture = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "hcnb"}):  # the same audit gives the same page
-        figure.savefig(picture, format="svg", metadata={"Date": None})
-    return picture.getvalue()

@@ -10,7 +10,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from decimal import ROUND_FLOOR, Decimal
+from decimal import ROUND_FLOOR
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from hcnb.certificate import rounded
 from hcnb.labels.order import Order
 from hcnb.labels.sequential import Sample
 from hcnb.plumbing.checks import probability, refuse
+from hcnb.plumbing.text import read_number
 
 SIGNS = {"error": "<=", "precision": ">=", "recall": ">=", "f1": ">=", "fpr": "<="}
 _GRID = np.arange(1, 1000) / 1000
@@ -42,11 +43,11 @@ def read_requirements(texts: str | Iterable[str]) -> dict[str, float]:
     targets: dict[str, float] = {}
     for text in texts:
         compact = "".join(str(text).lower().replace("≤", "<=").replace("≥", ">=").split())
-        parts = re.fullmatch(r"(\w+)([<>]=)(\d*\.?\d+(?:e-\d{1,3})?)(%?)", compact)
-        if not parts or SIGNS.get(parts[1]) != parts[2]:
+        parts = re.fullmatch(r"(\w+)([<>]=)(.+)", compact)
+        value = read_number(parts[3]) if parts else None
+        if not parts or value is None or SIGNS.get(parts[1]) != parts[2]:
             raise refuse("require", text, allowed)
-        metric, _, number, percent_sign = parts.groups()
-        value = Decimal(number) / 100 if percent_sign else Decimal(number)
+        metric = parts[1]
         target = probability(f"the target of {metric}", float(value))
         if targets.setdefault(metric, target) != target:
             raise ValueError(f"{metric} has two targets, {targets[metric]:g} and {target:g}")

@@ -13,6 +13,13 @@ from hcnb.labels.requirements import Row
 from hcnb.plumbing.checks import brief
 
 _MAX_ROWS_SHOWN = 30
+ASSUMPTIONS = [
+    "The labels are true. The bounds do not allow for the labellers' mistakes.",
+    "The model, the requirements and the groups were fixed before any fresh label was seen.",
+    "This audit was not picked from several because of its result.",
+    "Labels were not rechecked only where they disagreed with the model, which would favour it.",
+    "The bounds are about these items alone, and say nothing about future data.",
+]
 
 
 def counted(count: int, noun: str) -> str:
@@ -73,12 +80,19 @@ def guarantee(findings: Findings) -> str:
 
 
 def notes(findings: Findings) -> list[str]:
-    """What makes the bounds looser, or the verdict weaker, than a reader may expect."""
-    found = _notes_on_missing_labels(findings)
-    if findings.setup.model:
-        found += _notes_on_the_model(findings.setup)
-        found += _notes_on_hopeless_rows(findings)
+    """The cautions and the caveats, for the person who runs the audit."""
+    found = cautions(findings) + caveats(findings.setup)
+    if findings.setup.targets.keys() == {"error"} and caveats(findings.setup):
+        found[-1] += (
+            " Name that class with --positive (positive= in Python), and require a precision "
+            "and a recall."
+        )
     return found
+
+
+def cautions(findings: Findings) -> list[str]:
+    """What makes the bounds looser than a reader may expect."""
+    return _notes_on_missing_labels(findings) + _notes_on_hopeless_rows(findings)
 
 
 def _notes_on_missing_labels(findings: Findings) -> list[str]:
@@ -107,26 +121,32 @@ def _notes_on_missing_labels(findings: Findings) -> list[str]:
     return found
 
 
-def _notes_on_the_model(setup: Setup) -> list[str]:
-    """A model that seldom or never predicts a class can meet some targets and be useless."""
-    if "fpr" in setup.targets and setup.model["positive"] not in setup.predictions:
+def caveats(setup: Setup) -> list[str]:
+    """A model that seldom or always predicts a class can meet some targets and be useless."""
+    if not setup.model:
+        return []
+    targets = setup.targets
+    counts = np.bincount(setup.predictions, minlength=len(setup.ledger.classes))
+    shares = counts / counts.sum()
+    positive = setup.model["positive"]
+    if "fpr" in targets and not counts[positive]:
         return [
             f"The model never predicts {shown(setup.positive)}, so its false-positive rate "
             "proves nothing."
         ]
-    if setup.targets.keys() != {"error"}:
-        return []
-    counts = np.bincount(setup.predictions)
-    share = 1 - counts.max() / counts.sum()
-    if share >= setup.targets["error"]:
-        return []
-    commonest = shown(setup.ledger.classes[counts.argmax()])
-    return [
-        f"A low error proves little here. The model predicts anything but {commonest} for only "
-        f"{share:.2%} of the items, so it could meet the target and still miss every item of "
-        "a rare class. Name that class with --positive (positive= in Python), and require a "
-        "precision and a recall."
-    ]
+    if targets.keys() == {"recall"} and shares[positive] >= targets["recall"]:
+        return [
+            f"A high recall proves little here. The model predicts {shown(setup.positive)} for "
+            f"{shares[positive]:.2%} of the items, and guessing that often would do as well."
+        ]
+    if targets.keys() == {"error"} and 1 - shares.max() < targets["error"]:
+        commonest = shown(setup.ledger.classes[counts.argmax()])
+        return [
+            f"A low error proves little here. The model predicts {commonest} for "
+            f"{shares.max():.2%} of the items, so it could meet the target and still miss every "
+            "item of a rare class."
+        ]
+    return []
 
 
 def _notes_on_hopeless_rows(findings: Findings) -> list[str]:

@@ -28,6 +28,14 @@ SHARED_CACHE = "_HCNB_CACHE_DIR"
 RUN_FOLDER = "_HCNB_RUN_DIR"  # where the jobs hand their results on, until the command ends
 REMAKE = "_HCNB_REMAKE"  # if set, the committed records are being made again, and are not read
 JOB_ROWS = "_HCNB_ROWS"  # the file for its rows of results.csv, which the run gathers
+_KINDS = {  # what each format of document holds
+    "hcnb-audit": "an audit",
+    "hcnb-audit-plan": "an audit plan",
+    "hcnb-certificate": "a certificate",
+    "hcnb-labels": "the labels of a Pool",
+    "hcnb-result": "the result of a sweep",
+    "hcnb-study": "a study's measurements",
+}
 _ANY_VERSION = 10**6
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
 
@@ -67,18 +75,22 @@ def default_download_dir() -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, is_locked: bool = False) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` only once it is complete.
 
     A symbolic link stays, and its target is replaced. The permissions stay as they were.
+    `is_locked` says that nobody else can be writing `path`. The partial file then has a fixed
+    name, so this write removes the one that a killed write has left.
     """
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    mark = repr_digest(target.name) if is_locked else uuid.uuid4().hex
+    partial = target.with_name(f".{mark}{PARTIAL_SUFFIX}")
     try:
         if path.is_char_device() or path.is_block_device() or path.is_fifo():
             raise OSError(errno.EINVAL, "it is a device or a pipe, and not a file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # it may be another user's, and so not writable
+        with partial.open("xb") as file:
             _copy_permissions(target, partial)
             yield file
             file.flush()
@@ -239,9 +251,11 @@ def dump_document(
     return text
 
 
-def write_document(kind: str, version: int, content: dict[str, Any], path: Path) -> None:
+def write_document(
+    kind: str, version: int, content: dict[str, Any], path: Path, is_locked: bool = False
+) -> None:
     """Write the same text as `dump_document`, without ever holding all of it in memory."""
-    with atomic_write(path) as file:
+    with atomic_write(path, is_locked) as file:
         file.writelines(_document_pieces(kind, version, content))
 
 
@@ -310,9 +324,13 @@ def parse_document(
         document = json.loads(saved)
         kind = document["format"]
         version = document["version"]
-        is_too_new = version > newest[kind]
+        is_other_kind = kind in _KINDS and kind not in newest
+        is_too_new = not is_other_kind and version > newest[kind]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError(f"{name} is damaged, or is not one of: {', '.join(newest)}") from None
+    if is_other_kind:
+        wanted = " or ".join(_KINDS[each] for each in newest)
+        raise ValueError(f"{name} holds {_KINDS[kind]}, and not {wanted}: hcnb.load opens it")
     if is_too_new:
         raise ValueError(
             f"{name} is {kind} version {version}, and this release reads up to version "

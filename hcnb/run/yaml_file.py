@@ -1,6 +1,5 @@
 """Read a parameter file's YAML, within limits, and with each value left as it was typed."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,6 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from hcnb.plumbing.checks import brief
+from hcnb.plumbing.text import encoding_of
 
 _TAG = "tag:yaml.org,2002:"
 _MAX_BYTES = 100_000
@@ -34,14 +34,14 @@ def read_yaml(file: Path) -> dict[str, Any]:
     try:
         saved = file.read_bytes()
         # YAML takes neither tabs nor non-breaking spaces as spaces, and editors insert both.
-        text = saved.decode(json.detect_encoding(saved)).expandtabs(4).replace("\xa0", " ")
+        text = saved.decode(encoding_of(saved)).expandtabs(4).replace("\xa0", " ")
         _check_limits(text)
         content = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ValueError(f"{line}{brief(error.problem)}") from None
-    except (yaml.YAMLError, UnicodeError):
-        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
+    except yaml.YAMLError:
+        raise ValueError("it has a control character: save it as plain text, in UTF-8") from None
     if not content:
         raise ValueError("the file is empty: it needs at least one line such as `sigma: 1e-4`")
     return as_mapping("the file", content)

@@ -1,76 +1,15 @@
-import gzip
-import json
-import os
 import subprocess
 import sys
 import unicodedata
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openpyxl
 import pandas as pd
 import pytest
 
 import hcnb
 from hcnb import cli
-from hcnb.labels import sheets
-
-POOL = (
-    "id,prediction,confidence\n007,cat,0.9\n7,dog,0.55\n1e5,NA,0.7\n=1+1,3,0.8\n-5,cat,0.6\n"
-    "é,dog,0.99\n"
-)
-LABELS = "id,label\n007,cat\n7,cat\n1e5,NA\n'=1+1,3\n-5,cat\né,dog\n"
-
-
-def reordered(text):
-    header, *rows = (line.split(",") for line in text.splitlines())
-    lines = [[name.upper() for name in header], *rows[::-1]]
-    return "".join(",".join(["note", *line[::-1]]) + "\n" for line in lines)
-
-
-SAVED_AS = {
-    "semicolons": lambda text: text.replace(",", ";").replace("0.", "0,").encode(),
-    "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
-    "Excel": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "empty rows": lambda text: (text.replace("\n7,", "\n\n,\n7,") + "\n\n").encode(),
-    "spaces": lambda text: text.replace(",", " , ").encode(),
-    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
-    "a cell of several lines": lambda text: text.replace("\n", ',"a, b\nc, d, e"\n').encode(),
-    "reordered": lambda text: reordered(text).encode(),
-    "quoted": lambda text: (
-        '"' + text[:-1].replace(",", '","').replace("\n", '"\n"') + '"'
-    ).encode(),
-}
-
-
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    """The file of a new audit of POOL."""
-    folder = tmp_path_factory.mktemp("started")
-    (folder / "pool").write_text(POOL, "utf-8")
-    files = str(folder / "pool"), str(folder / "state")
-    assert cli.main(["audit", "start", *files, "--target", "0.2", "--seed", "1"]) == 0
-    return (folder / "state").read_bytes()
-
-
-@pytest.fixture
-def audit(started, tmp_path, monkeypatch, capsys):
-    """Runs `hcnb audit WORDS`, where IN is a file of `content`; gives its output or its error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(words, content=b"", fails=False):
-        Path("IN").write_bytes(content if isinstance(content, bytes) else content.encode())
-        code, printed = cli.main(["audit", *words.split()]), capsys.readouterr()
-        assert code == fails, printed
-        return printed.err if fails else printed.out
-
-    Path("state").write_bytes(started)
-    return run
-
-
-def status(audit, state="state"):
-    return json.loads(audit(f"status {state} --json"))
+from tests.labels.samples import AWKWARD, LABELS, POOL, status
 
 
 def test_from_a_file_of_predictions_to_a_verdict(audit):
@@ -85,17 +24,6 @@ def test_from_a_file_of_predictions_to_a_verdict(audit):
     before = Path("state").read_bytes()
     audit("add state IN", LABELS)
     assert Path("state").read_bytes() == before
-
-
-@pytest.mark.parametrize("saved_as", SAVED_AS)
-def test_files_as_people_save_them_give_the_clean_result(saved_as, audit):
-    audit("start IN other --target 0.2 --seed 1", SAVED_AS[saved_as](POOL))
-    if saved_as == "decomposed":  # the ids keep their spelling, so only the labels' file differs
-        Path("other").unlink()
-        audit("start IN other --target 0.2 --seed 1", POOL)
-    assert hcnb.load("other").next(6) == hcnb.load("state").next(6)
-    audit("add other IN", SAVED_AS[saved_as](LABELS)), audit("add state IN", LABELS)
-    assert status(audit, "other") == status(audit)
 
 
 def test_labels_are_matched_however_they_are_typed_and_an_empty_one_is_pending(audit):
@@ -132,10 +60,12 @@ def test_classes_that_differ_only_in_case_stay_apart(audit):
         ("id,label\n7,dog\n007,NA\n", "row 3: the id '007' already has another label"),
         ("id,label\n7,dog\n-5,cta\n", "row 3: the label 'cta' is not exactly one of the classes"),
         ("id,label\n,dog\n", "row 2: it has no id"),
-        ("Batch 2\nid,label\n7,dog\n", "row 1: it must name the columns id, label"),
+        ("id,class\n7,dog\n", "must name the columns id, label, but the likeliest header has"),
+        ("7,dog\nid,label\n-5,cat\n", "row 1: it looks like data, but the header is in row 2"),
+        ("Batch 2\n\nid,label\n7,cta\n", "row 4: the label 'cta'"),
         ("id,label,Label\n7,dog,cat\n", "two columns are named label"),
-        ("id,label\n7,dog,cat\n", "line 2"),
-        ("id,label\né,dog\n".encode("latin-1"), "not UTF-8"),
+        ("id,label\n7,dog,cat\n", "row 2: it has 3 cells"),
+        (b"id,label\n\x81\x8d,dog\n", "not all in UTF-8, UTF-16 or Windows-1252"),
         ("", "it is empty"),
     ],
 )
@@ -148,7 +78,15 @@ def test_a_bad_batch_is_named_by_its_row_and_changes_nothing(content, message, a
 
 @pytest.mark.parametrize(
     "row, message",
-    [("8,,1", "no prediction"), ("8,cat,high", "not a number"), ("'-5,cat,1", "apostrophe")],
+    [
+        ("8,,1", "no prediction"),
+        ("8,cat,high", "not a number"),
+        ("8,cat,nan", "not a number"),
+        ("8,cat,", "no confidence"),
+        ("'-5,cat,1", "apostrophe"),
+        ("8,#N/A,1", "a formula has failed"),
+        ("8,#DIV/0!,1", "a formula has failed"),
+    ],
 )
 def test_bad_predictions_are_named_by_their_row(row, message, audit):
     error = audit("start IN other", POOL + row, fails=True)
@@ -231,24 +169,6 @@ def test_labels_under_ids_that_were_never_handed_out_are_refused(first, audit):
     assert status(audit, "big")["upper"] == 0.5
 
 
-@pytest.mark.parametrize("last", [2, 500])
-@pytest.mark.parametrize("separator", ["\t", ","])
-def test_stray_quotes_never_swallow_rows(last, separator, audit):
-    texts = ["plain"] * 600
-    texts[1] = '"quoted at the start'
-    texts[last] = 'and at the end"'
-
-    def table(*names):
-        rows = pd.DataFrame({"id": range(600), "text": texts, "label": "a", "confidence": 0.5})
-        rows = rows.assign(prediction="a")[list(names)].astype(str)
-        return "\n".join(map(separator.join, [names, *rows.to_numpy()]))
-
-    error = audit("start IN other", table("id", "text", "prediction", "confidence"), fails=True)
-    assert "row 3" in error and "swallow" in error
-    audit("start IN other", table("id", "prediction", "confidence"))
-    assert "row 3" in audit("add other IN", table("id", "text", "label"), fails=True)
-
-
 def test_options_name_the_columns(audit):
     renamed = POOL.replace("id,prediction,confidence", "file,y_pred,y_pred_proba")
     assert "--prediction" in audit("start IN other", renamed, fails=True)
@@ -259,65 +179,6 @@ def test_options_name_the_columns(audit):
     assert "two columns are named id" in audit("add other IN --label choice", export, fails=True)
     audit("add other IN --id id --label choice", export)
     assert hcnb.load("other").answers == {"007": "cat", "7": "cat"}
-
-
-AWKWARD = ["4006381333941", "000010", "5-3", "=1+1", "1234567890123456789", "é ü", "TRUE", "#N/A"]
-
-
-def test_a_workbook_keeps_every_id_as_text_both_ways(audit):
-    book = openpyxl.Workbook()
-    book.active.append(["Notes only"])
-    sheet = book.create_sheet("model")
-    sheet.append(["Confidence", "ID", None, "Prediction"])
-    for row, name in enumerate(AWKWARD, start=3):
-        sheet.cell(row, 1, row / 100)
-        sheet.cell(row, 2, name).data_type = "s"
-        sheet.cell(row, 4, 3)
-    book.save("predictions.xlsx")
-    audit("start predictions.xlsx other")
-    assert "Warning" not in audit("next other 99 batch.xlsx")
-
-    batch = openpyxl.load_workbook("batch.xlsx")
-    header, *rows = batch.active.rows
-    assert [cell.value for cell in header] == ["id", "label"]
-    assert {(name.value, name.data_type) for name, _ in rows} == {(id_, "s") for id_ in AWKWARD}
-    batch.active["C2"] = 3  # beside the column of labels
-    batch.save("batch.xlsx")
-    assert "all added" in audit("next other 99 batch.xlsx", fails=True)
-    batch.active["C2"] = None
-    for _, label in rows:
-        assert label.number_format == "@"
-        label.value = 3.0
-    batch.save("batch.xlsx")
-    assert "all added" in audit("next other 99 batch.xlsx", fails=True)
-    audit("add other batch.xlsx")
-    assert hcnb.load("other").answers == dict.fromkeys(AWKWARD, "3")
-    assert "Wrote 0 ids" in audit("next other 99 batch.xlsx")
-
-
-def test_a_bad_workbook_is_refused_with_its_cause(audit, monkeypatch):
-    def error(*tables):
-        with pd.ExcelWriter("labels.xlsx") as writer:
-            for number, table in enumerate(tables):
-                pd.DataFrame(table).to_excel(writer, sheet_name=f"day {number}", index=False)
-        return audit("add state labels.xlsx", fails=True)
-
-    good = {"id": ["7"], "label": ["cat"]}
-    assert "several sheets" in error(good, good)
-    assert "row 2: the id 1234567890123456 is stored as a number" in error(
-        {"id": [1234567890123456], "label": ["cat"]}
-    )
-    assert "must name the columns id, label" in error({"id": ["7"]})
-    with zipfile.ZipFile("labels.xlsx", "a", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/worksheets/sheet9.xml", bytes(sheets.MAX_WORKBOOK_MB * 10**6))
-    assert "the limit for a workbook is 50 MB" in audit("add state labels.xlsx", fails=True)
-    Path("labels.xlsx").write_text(LABELS)
-    assert "not a readable .xlsx" in audit("add state labels.xlsx", fails=True)
-    assert "use .xlsx" in audit("next state 3 batch.ods", fails=True)
-    assert "use .xlsx or .csv" in audit("next state 3 batch.csv.gz", fails=True)
-    monkeypatch.setattr(sheets, "MAX_WORKBOOK_BATCH", 2)
-    assert "ask for fewer" in audit("next state 3 batch.xlsx", fails=True)
-    assert status(audit)["pending"] == 0
 
 
 def test_a_csv_batch_suits_the_spreadsheet_that_made_the_predictions(audit):
@@ -337,25 +198,6 @@ def test_a_line_break_in_an_id_starts_no_formula(audit):
     assert b'"a\r=1+1"' in Path("batch.csv").read_bytes()
     audit("add other IN", Path("batch.csv").read_bytes().replace(b'""', b"cat"))
     assert status(audit, "other")["labels"] == 1
-
-
-def test_percentages_compressed_files_and_pipes_give_the_clean_result(audit):
-    percentages = "id;prediction;confidence\n" + "".join(
-        f"{n};a;{n},5{space}%\n" for n, space in enumerate(["", " ", "\xa0", "\u202f"] * 20)
-    )
-    plain = "id,prediction,confidence\n" + "".join(f"{n},a,{n + 0.5}\n" for n in range(80))
-    Path("pool.csv.gz").write_bytes(gzip.compress(plain.encode()))
-    reading, writing = os.pipe()
-    os.write(writing, plain.encode())
-    os.close(writing)
-    orders = []
-    for number, source in enumerate(["IN", "pool.csv.gz", f"/dev/fd/{reading}"]):
-        audit(f"start {source} s{number} --seed 0", percentages)
-        orders.append(hcnb.load(f"s{number}").next(80))
-    os.close(reading)
-    assert orders[0] == orders[1] == orders[2]
-    Path("pool.csv.gz").write_bytes(gzip.compress(plain.encode())[:-30])
-    assert "cut short" in audit("start pool.csv.gz other", fails=True)
 
 
 def test_an_audit_from_python_goes_on_from_the_command_line(audit):

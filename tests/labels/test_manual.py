@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 import hcnb
 from hcnb import cli
@@ -44,8 +45,8 @@ def test_a_rare_class_goes_from_predictions_to_a_report(capsys):
     flagged, confidence, is_fraud = rare_pool()
     names = np.array(["ok", "fraud"])
     truth = pd.Series(names[is_fraud * 1], [f"tx-{n:06}" for n in range(len(flagged))])
-    pool = {"id": truth.index, "prediction": names[flagged * 1], "confidence": confidence.round(2)}
-    pd.DataFrame(pool).to_csv("predictions.csv", index=False)
+    scores = special.expit(np.where(flagged, confidence, -confidence))
+    pd.DataFrame({"id": truth.index, "p_fraud": scores}).to_csv("scores.csv", index=False)
 
     start, ask, add, report = commands_about("audit.json")
     assert cli.main([*start, "--seed", "0"]) == 0
@@ -95,6 +96,7 @@ def test_a_job_over_several_days_with_a_correction(crashes, capsys):
         crash = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *tuesday])
         assert crash.returncode == -signal.SIGKILL and hcnb.load("shop.json").labels == 0
     assert "198 new labels, and 1 empty" in run(tuesday)[1]
+    assert not list(Path().glob("*partial"))
     assert "0 new labels" in run(tuesday)[1] and run(check)[0] == 1
 
     assert run(ask)[0] == 0

@@ -1,4 +1,5 @@
 import json
+from datetime import date
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 
 import hcnb
 from hcnb import cli
-from hcnb.labels import report
+from hcnb.labels import plots
+from hcnb.labels.audit import findings_of
 
 MARKUP = '<script>alert("$x")</script>'
 
@@ -67,7 +69,7 @@ def test_each_plot_ends_at_the_tables_bounds(tmp_path, monkeypatch):
     audit = hcnb.ClassifierAudit(predictions, np.ones(3000), require="f1>=0.8", positive=True)
     audit.add({item: truth[item] for item in audit.next(600)})
     plotted = []
-    monkeypatch.setattr(report, "_svg", lambda *given: plotted.append(given) or b"")
+    monkeypatch.setattr(plots, "_svg", lambda *given: plotted.append(given) or b"")
     audit.to_json(state := tmp_path / "state")
     assert cli.main(["audit", "report", str(state), str(tmp_path / "report.html")]) == 0
     ((labels, curves, _),) = plotted
@@ -114,3 +116,53 @@ def test_a_page_needs_no_label_and_replaces_no_other_file(run):
 def test_rows_that_the_command_sorted_need_ids_for_another_model(run):
     with pytest.raises(ValueError, match="must carry ids"):
         hcnb.load("state").bound_for(pd.read_csv("pool.csv").prediction)
+
+
+def test_the_page_names_the_model_and_counts_each_group_and_the_whole_pool(run):
+    run("add", "state", "labels.csv")
+    run("report", "state", "report.html")
+    text = Page("report.html").text
+    assert f"Model: pool.csvDate of this report: {date.today()}" in text
+    assert "fr200 items, 200 labels" in text and "for information400 items, 400 labels" in text
+    assert text.index("measured against the 400 labels") < text.index("Requirements")
+    run("start", "pool.csv", "named", "--name", MARKUP)
+    run("report", "named", "report.html")
+    assert f"Model: {MARKUP}" in Page("report.html").text
+    run("report", "named", "report.html", "--name", "v2")
+    assert "Model: v2" in Page("report.html").text
+
+
+def test_the_whole_pools_bounds_hold_in_repeated_audits():
+    """The small group is drawn far more often than its share, and has all the missed positives."""
+    numbers = np.arange(600)
+    truth = (numbers % 6 == 0) | (numbers < 40)
+    flagged = truth & (numbers >= 40)
+    recall = flagged.sum() / truth.sum()
+    too_high = too_low = 0
+    for seed in range(40):
+        settings = {"require": "recall>=0.5", "positive": True, "delta": 0.2, "seed": seed}
+        audit = hcnb.ClassifierAudit(flagged, np.ones(600), groups=numbers < 100, **settings)
+        audit.add({item: truth[item] for item in audit.next(250)})
+        (row,) = findings_of(audit).whole_pool
+        assert row.upper - row.lower < 0.6
+        too_high += row.lower > recall
+        too_low += row.upper < recall
+    assert max(too_high, too_low) <= 0.2 * 40
+
+
+@pytest.mark.parametrize("predicted, require", [("ok", "error<=0.1"), ("fraud", "recall>=0.5")])
+def test_a_model_that_always_says_the_same_gets_its_caveat_beside_the_verdict(
+    predicted, require, run
+):
+    truth = ["fraud"] + ["ok"] * 99
+    settings = {"require": require, "positive": "fraud", "classes": ["ok"], "path": "constant"}
+    hcnb.ClassifierAudit([predicted] * 100, np.ones(100), **settings).add(dict(enumerate(truth)))
+    run("report", "constant", "report.html")
+    text = Page("report.html").text
+    header = text[: text.index("Requirements")]
+    assert "certified, with a caveat" in header and "proves little" in header
+    assert "--positive" not in text
+
+
+def test_a_name_that_promises_a_pdf_is_refused(run):
+    assert run("report", "state", "report.pdf")[0] == 1 and not Path("report.pdf").exists()
