@@ -21,6 +21,13 @@ def test_windows_1252_is_read(text):
     assert saved.decode(encoding_of(saved)) == f"café,{text}"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_file_may_start_with_any_character(encoding):
+    for first in bytes([*range(1, 128), *range(160, 256)]).decode("cp1252"):
+        saved = f"{first} café".encode(encoding)
+        assert saved.decode(encoding_of(saved)) == f"{first} café"
+
+
 @given(
     st.decimals(-(10**9), 10**9, places=2),
     st.sampled_from([",.", ".,", " ,", "\xa0,", "'.", "_.", "_,"]),

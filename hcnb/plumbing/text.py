@@ -22,12 +22,12 @@ _NUMBER_WITH = {
 
 def encoding_of(saved: bytes) -> str:
     """UTF-8, UTF-16 or Excel's Windows-1252: the first of them that these bytes are valid in."""
-    # A chunk of 1 stops the library from judging whether the text reads well. Ids seldom do.
+    # An empty chunk stops the library from judging whether the text reads well. Ids seldom do.
     found = charset_normalizer.from_bytes(
         saved,
         cp_isolation=["utf_8", "utf_16", "cp1252"],
         steps=1,
-        chunk_size=1,
+        chunk_size=0,
         preemptive_behaviour=False,
     ).best()
     if found is None:

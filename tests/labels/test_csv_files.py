@@ -110,7 +110,7 @@ def test_the_limit_counts_rows_and_not_lines(audit, monkeypatch):
 
 def test_ignored_columns_are_not_kept(audit):
     row = "".join(f",{column:020}" for column in range(100))
-    Path("wide").write_text(f"id,label{row}\n" + f"7,dog{row}\n" * 10_000)  # 21 MB
+    Path("wide").write_text(f"id,label{row}\n" + f"007,dog{row}\n" * 10_000)  # 21 MB
     tracemalloc.start()
     audit("add state wide")
     peak = tracemalloc.get_traced_memory()[1]

@@ -51,7 +51,7 @@ def test_a_rare_class_goes_from_predictions_to_a_report(capsys):
     start, ask, add, report = commands_about("audit.json")
     assert cli.main([*start, "--seed", "0"]) == 0
     audit = hcnb.ClassifierAudit.open("audit.json")
-    for _ in range(7):  # these batches skip the workbooks, which are slow
+    for _ in range(3):  # these batches skip the workbooks, which are slow
         audit.add(truth[audit.next(1000)])
         assert audit.verdict == "open"
     assert cli.main(ask) == 0

@@ -134,3 +134,13 @@ def test_version_2_files_open_whole(copy_of):
     assert pool.next() == expected["labels"]["next"]
     pool.add({index: TRUTH[index] for index in pool.next()})
     assert pool.result.bound == expected["labels"]["bound"]
+
+
+def test_a_version_3_file_keeps_its_model_its_groups_and_its_order(copy_of, tmp_path):
+    file = copy_of("version-3/audit.json")
+    audit = hcnb.load(file)
+    assert (audit.labels, audit.next(3)) == (20, ["tx-000022", "tx-000008", "tx-000026"])
+    assert audit.table().upper.tolist() == pytest.approx([0.9091, 1], abs=1e-4)
+    assert cli.main(["audit", "report", str(file), str(tmp_path / "report.html")]) == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert all(text in page for text in ("Model 7", "scores.csv", "p_fraud", "north"))
