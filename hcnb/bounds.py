@@ -16,8 +16,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hcnb.concentration import kl_upper, mean_upper
-from hcnb.coreset import Coreset, Polytope, build_coreset
-from hcnb.distributions import Ellipsoid, read_vertices, widen_to_ellipsoid, worst_case_mean
+from hcnb.coreset import Coreset, Polytope, build_coreset, own_coreset
+from hcnb.distributions import (
+    Ellipsoid,
+    read_vertices,
+    read_weights,
+    widen_to_ellipsoid,
+    worst_case_mean,
+)
 from hcnb.geometry import diameter, inradius_lower_bound
 from hcnb.matrix import AnyLossMatrix, MergedLosses, blocks, norm, read_losses
 from hcnb.plumbing.checks import checked_range, positive, probability, refuse, whole_number
@@ -132,12 +138,13 @@ class Bounds:
 
 def risk_bounds(
     losses: AnyLossMatrix | ArrayLike,
-    m: int,
+    m: int | None = None,
     p: ArrayLike | Ellipsoid | None = None,
     delta: float = 0.05,
     loss_range: tuple[float, float] | None = None,
     *,
     xi: float | None = None,
+    weights: ArrayLike | None = None,
 ) -> Bounds:
     """Bound R = E sum_n p_n l_n(theta) from the losses of N points on J independent draws.
 
@@ -146,7 +153,7 @@ def risk_bounds(
     losses : LossMatrix or array of shape (N, J)
         An array is taken as exact. The spot checks of a `loss_matrix` add an allowance.
     m : int
-        The number of Frank-Wolfe iterations.
+        The number of Frank-Wolfe iterations. With `weights`, it is not needed.
     p : array of shape (N,) or (K, N), Ellipsoid or None
         One distribution on the points, the vertices of a hull, an ellipsoid, or None for the
         uniform one. For a class, a bound holds for all its members at once.
@@ -158,6 +165,10 @@ def risk_bounds(
     xi : float, optional
         For unbounded losses, in place of a range: every product l_n l_k is sub-Gaussian with
         parameter xi^2. Then (22) and (23) hold, and `.split` and `.direct` are infinite.
+    weights : array of shape (N,), optional
+        A coreset of your own, in place of Frank-Wolfe's. No weight may be negative. (22) holds even
+        if you fitted them to these losses. `.bound_2` and `.split` need Frank-Wolfe, so they are
+        infinite.
 
     Returns
     -------
@@ -170,7 +181,8 @@ def risk_bounds(
     >>> bounds.eer, round(bounds.direct, 4), round(bounds.bound_1, 4)
     (0.25, 0.2527, 0.4358)
     """
-    m = whole_number("m", m)
+    if m is not None or weights is None:
+        m = whole_number("m", m)
     delta = probability("delta", delta)
     matrix = losses if isinstance(losses, AnyLossMatrix) else None
     if xi is None:
@@ -189,13 +201,15 @@ def risk_bounds(
             stacklevel=2,
         )
     vertices = read_vertices(None if isinstance(p, Ellipsoid) else p, merged.points, losses)
+    if weights is not None:
+        weights = read_weights(weights, merged.points, losses, p)
     missed = 0.0
     if matrix and matrix.audit_size:
         missed = mean_upper(matrix.misses / matrix.audit_size, _SPOT_CHECK_SHARE * delta)
         delta *= 1 - _SPOT_CHECK_SHARE
 
     each = [
-        _one_distribution(merged, m, vertex, delta, len(vertices), missed, xi)
+        _one_distribution(merged, m, weights, vertex, delta, len(vertices), missed, xi)
         for vertex in vertices
     ]
     worst: dict[str, Any] = {}
@@ -209,7 +223,8 @@ def risk_bounds(
         )
     if isinstance(p, Ellipsoid):
         for name in GUARANTEES:
-            worst[name] = widen_to_ellipsoid(worst[name], p.rho)
+            if math.isfinite(worst[name]):
+                worst[name] = widen_to_ellipsoid(worst[name], p.rho)
         worst["eer"] = worst_case_mean(merged.per_point(), p.rho)
     for name in RISKS:
         worst[name] = low + (high - low) * worst[name]
@@ -247,7 +262,8 @@ def _check_xi(xi: float, losses: MergedLosses, loss_range: Any, p: Any, audit_si
 
 def _one_distribution(
     losses: MergedLosses,
-    m: int,
+    m: int | None,
+    weights: np.ndarray | None,
     p: np.ndarray,
     delta: float,
     vertex_count: int,
@@ -259,22 +275,29 @@ def _one_distribution(
     `missed` bounds the share of the losses that a screen has missed.
     """
     polytope = Polytope.of(losses, p)
-    coreset = build_coreset(polytope, m, losses.points)
     constants = constants_of_polytope(polytope)
     # One event, (46), serves every w and p. The split and direct bounds need one for each vertex.
     epsilon = gram_error(losses.points, losses.draws, delta, _UNIT_XI if xi is None else xi)
     allowance = float(missed * losses.points * p.max())
+    rate = math.inf
     split = math.inf
     direct = math.inf
+    if weights is not None:
+        coreset = own_coreset(losses, weights, p)
+    else:
+        assert m is not None
+        coreset = build_coreset(polytope, m, losses.points)
+        rate = constants.rate(m)
+        if xi is None:
+            split = _split_bound(losses, m, p, delta / vertex_count) + allowance
     if xi is None:
-        split = _split_bound(losses, m, p, delta / vertex_count) + allowance
         direct = mean_upper(polytope.target.repeat(losses.repeats), delta / vertex_count)
         direct = min(1.0, direct + allowance)
     return Bounds(
         eer=float(polytope.target.mean()),
         first_term=first_term(coreset, epsilon),
         bound_1=bound_1(coreset, p, epsilon, coreset.residual) + allowance,
-        bound_2=bound_2(coreset, p, epsilon, constants.rate(m)) + allowance,
+        bound_2=bound_2(coreset, p, epsilon, rate) + allowance,
         split=split,
         direct=direct,
         allowance=allowance,

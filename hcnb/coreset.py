@@ -155,6 +155,14 @@ def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
     return Coreset(weights, residuals, int(np.count_nonzero(weights)), norm(fitted), residual)
 
 
+def own_coreset(losses: MergedLosses, weights: np.ndarray, p: np.ndarray) -> Coreset:
+    """The coreset with a user's own weights. It has one entry in `residuals`."""
+    fitted = losses.per_draw(weights)
+    residual = norm(losses.per_draw(p) - fitted)
+    size = int(np.count_nonzero(weights))
+    return Coreset(weights, np.array([residual]), size, norm(fitted), residual)
+
+
 def _first_maximum(scores: np.ndarray) -> int:
     """The choice of `select`, from scores that are already known."""
     best = int(scores.argmax())

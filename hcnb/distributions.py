@@ -1,4 +1,4 @@
-"""Distributions on the N points, and classes of them."""
+"""Weights on the N points: distributions, classes of them, and a user's own coreset."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from hcnb.plumbing.checks import as_array, non_negative
 from hcnb.plumbing.matching import index_of, match_rows
 
 _SUM_TOLERANCE = 1e-6  # admits vectors normalised in float32
+_LARGEST_WEIGHT = 1e100  # the square of their sum is still finite
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,25 @@ def read_vertices(p: Any, points: int, losses: object = None) -> np.ndarray:
     if abs(worst - 1) > _SUM_TOLERANCE:
         raise ValueError(f"p sums to {worst:.9g}: each distribution must sum to 1")
     return vertices / totals
+
+
+def read_weights(weights: Any, points: int, losses: object, p: Any) -> np.ndarray:
+    """Check a coreset's weights. `losses` and `p` are only for comparing their pandas indexes."""
+    match_rows({"losses": losses, "weights": weights})
+    if index_of(p) is not None:
+        match_rows({"p": p.T, "weights": weights})
+    values = as_array("weights", weights)
+    if values.shape != (points,) or values.dtype.kind not in "iuf":
+        raise ValueError(
+            f"weights has shape {values.shape} and type {values.dtype}: it must have a number for "
+            f"each of the {points:,} points, with 0 for those outside the coreset"
+        )
+    for extreme in float(values.min()), float(values.max()):
+        if not 0 <= extreme < _LARGEST_WEIGHT:
+            raise ValueError(
+                f"weights contains {extreme}: each must be at least 0, and below 1e100"
+            )
+    return values.astype(float)
 
 
 def worst_case_mean(risks: np.ndarray, rho: float) -> float:

@@ -91,6 +91,15 @@ class LossMatrix:
         bits = np.packbits(np.unpackbits(self._bits, axis=1, count=count), axis=1)
         return replace(self, _bits=bits, misses=self.misses[:count])
 
+    def distinct_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """`rows` and `row_of`, such that `rows[row_of]` is the whole matrix.
+
+        Most points are always right or always wrong, so there are usually few distinct rows.
+        """
+        merged = _from_matrix(self)
+        used, row_of = np.unique(merged.row_of, return_inverse=True)
+        return np.unpackbits(merged.rows.stored[used], axis=1, count=self.shape[1]), row_of
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self._always_wrong), len(self.misses)

@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from hcnb.hessian import MAX_EXACT_CLASSES, hessian_on, rough_curvature
@@ -29,8 +31,17 @@ from hcnb.models.replica import (
     upcast_inputs,
 )
 from hcnb.models.runtime import isolated
-from hcnb.plumbing.checks import brief, non_negative, one_line, warn_caller, whole_number
+from hcnb.plumbing.checks import (
+    as_array,
+    brief,
+    non_negative,
+    one_line,
+    refuse,
+    warn_caller,
+    whole_number,
+)
 
+_PAPERS_SIGMA = 1e-4
 _STEPS_PER_STD = 32  # rounding to so fine a grid changes a variance by under 1 in 10,000
 _NEGLIGIBLE = 1e-5  # a rough curvature below this share of 1 / sigma^2 needs no exact one
 _MASK = -1e9  # a weight this low masks a class, whatever its noise
@@ -100,7 +111,13 @@ class Posterior:
         return dtype, mean, flatten(widths, dtype)
 
 
-def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterior:
+def fit_posterior(
+    model: nn.Module,
+    data: Data | None = None,
+    sigma: float | None = None,
+    *,
+    std: Mapping[str, Tensor | ArrayLike] | None = None,
+) -> Posterior:
     """Equation (24): weight j gets the variance 1 / max(H_jj, 1 / sigma^2).
 
     Parameters
@@ -111,7 +128,11 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
         The training points, on which H is `diagonal_hessian(model, data)`. That is not computed
         where a quick estimate puts it far below 1 / sigma^2.
     sigma : float
-        The largest standard deviation of a weight. Frozen weights are not perturbed.
+        The largest standard deviation of a weight; 1e-4 by default. Frozen weights get no noise.
+    std : {parameter name: tensor or number}, optional
+        Your own standard deviations, in place of (24). Then `data` is not read, and `sigma` must be
+        left out. It must name every trainable parameter. A value has that parameter's shape, or is
+        one number for all of it. A value that float64 would lose beside its weight becomes 0.
 
     Returns
     -------
@@ -123,14 +144,57 @@ def fit_posterior(model: nn.Module, data: Data, sigma: float = 1e-4) -> Posterio
     >>> fit_posterior(nn.Linear(1, 2), ([[1.0], [2.0]], [0, 1]), sigma=0.5).std["bias"]
     tensor([0.5000, 0.5000])
     """
-    sigma = non_negative("sigma", sigma)
+    if std is not None and sigma is not None:
+        raise refuse("sigma", sigma, "left out where std is given")
+    sigma = non_negative("sigma", _PAPERS_SIGMA if sigma is None else sigma)
     check_module(model)
     with isolated():
-        points = read_points(model, data, loss=None)
-        posterior = posterior_on(copy_model(model), points, sigma)
-        own = {name: std.clone() for name, std in posterior.std.items()}
-        originals = WeakValueDictionary(trainable(model)) if sigma else None
-        return replace(posterior, std=own, _originals=originals)
+        if std is not None:
+            posterior = _own_posterior(copy_model(model), std)
+        elif data is not None:
+            points = read_points(model, data, loss=None)
+            posterior = posterior_on(copy_model(model), points, sigma)
+        else:
+            raise refuse("data", data, "the training points, unless std is given")
+        widths = {name: each.clone() for name, each in posterior.std.items()}
+        originals = WeakValueDictionary(trainable(model)) if posterior.sigma else None
+        return replace(posterior, std=widths, _originals=originals)
+
+
+def _own_posterior(model: nn.Module, std: Mapping[str, Tensor | ArrayLike]) -> Posterior:
+    weights = trainable(model)
+    if not isinstance(std, Mapping):
+        raise refuse("std", std, "a dict, with the names of model.named_parameters()")
+    if unknown := [name for name in std if name not in weights]:
+        raise ValueError(
+            f"std has {unknown[0]!r}, which is no trainable parameter of the model. Use the names "
+            f"of model.named_parameters(), and leave out the frozen ones: {brief(str([*weights]))}"
+        )
+    if missing := [name for name in weights if name not in std]:
+        raise ValueError(f"std lacks {missing[0]!r}: give it 0 if it should get no noise")
+    widths = {name: _own_widths(name, std[name], weights[name], model) for name in weights}
+    noisy = tuple(name for name, each in widths.items() if each.any())
+    sigma = max((float(widths[name].max()) for name in noisy), default=0.0)
+    return Posterior(model, widths, sigma, noisy, "none: given")
+
+
+def _own_widths(name: str, given: Any, weight: Tensor, model: nn.Module) -> Tensor:
+    dtype = precision_of(model)
+    values = as_array(f"std[{name!r}]", given)
+    if values.shape not in ((), weight.shape) or values.dtype.kind not in "iuf":
+        raise ValueError(
+            f"std[{name!r}] has shape {values.shape} and type {values.dtype}: it must be one "
+            f"number, or have the parameter's shape {tuple(weight.shape)}"
+        )
+    is_wrong = ~((values >= 0) & (values <= torch.finfo(dtype).max))
+    if is_wrong.any():
+        raise ValueError(
+            f"std[{name!r}] contains {values[is_wrong][0]}: a standard deviation must be finite, "
+            "and at least 0"
+        )
+    widths = torch.tensor(values.astype(float), dtype=dtype, device=device_of(model))
+    widths = widths.expand(weight.shape)
+    return widths.masked_fill(_too_coarse(weight, widths, torch.float64), 0)
 
 
 def posterior_on(model: nn.Module, points: Points, sigma: float) -> Posterior:
@@ -172,16 +236,17 @@ def precision_for(model: nn.Module, std: Mapping[str, Tensor]) -> torch.dtype:
     """The model's own precision, or float64 where rounding would swallow some weight's noise."""
     for dtype in precision_of(model), torch.float64:
         weights = trainable(model).items()
-        coarse = [name for name, weight in weights if _is_too_coarse(weight, std[name], dtype)]
+        coarse = [name for name, weight in weights if _too_coarse(weight, std[name], dtype).any()]
         if not coarse:
             return dtype
     raise ValueError(f"the noise on {coarse[0]} is below the rounding of float64: raise sigma")
 
 
-def _is_too_coarse(weight: Tensor, std: Tensor, dtype: torch.dtype) -> bool:
+def _too_coarse(weight: Tensor, std: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where rounding to `dtype` would distort a weight's noise."""
     weight = weight.detach().to(std.device)
     spacing = weight.abs().to(std.dtype).mul_(torch.finfo(dtype).eps * _STEPS_PER_STD)
-    return bool(((spacing > std) & (std > 0) & (weight > _MASK)).any())
+    return (spacing > std) & (std > 0) & (weight > _MASK)
 
 
 def flatten(tensors: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:

@@ -116,6 +116,12 @@ def weighted(table, take):
     return by_array.eer, hcnb.risk_bounds(take(losses), 1, [take(table.p), take(table.p)]).eer
 
 
+def own_coreset(table, take):
+    losses = table[["wrong", "is_known"]]
+    by_array = hcnb.risk_bounds(losses.to_numpy(), weights=take(table.p.reset_index(drop=True)))
+    return by_array.bound_1, hcnb.risk_bounds(take(losses), weights=take(table.p)).bound_1
+
+
 def tiny(table, take):
     return hcnb.tiny_test_set(table[["wrong", "is_known"]], 10).interval(take(table.wrong))
 
@@ -134,7 +140,7 @@ CALLS = {
 }
 for call in arrays_and_a_group, any_loss, fixed, plan_from_a_sheet, pool:
     CALLS[call.__name__] = call
-for call in holdout, holdout_from_an_array, weighted, tiny, certified:
+for call in holdout, holdout_from_an_array, weighted, own_coreset, tiny, certified:
     CALLS[call.__name__] = call
 
 

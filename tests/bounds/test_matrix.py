@@ -50,3 +50,10 @@ def test_a_matrix_cut_to_its_first_draws_has_the_bounds_of_a_shorter_run(problem
         hcnb.risk_bounds(x, 5) for x in (cut, packed(losses[:, :count], 16, misses[:count]))
     )
     assert astuple(ours)[:8] == pytest.approx(astuple(theirs)[:8])
+
+
+@given(problems(kinds=["binary"]))
+def test_the_distinct_rows_make_up_the_matrix(problem):
+    losses, _ = problem
+    rows, row_of = packed(losses).distinct_rows()
+    assert np.array_equal(rows[row_of], losses) and len(rows) == len(np.unique(losses, axis=0))
