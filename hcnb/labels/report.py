@@ -118,7 +118,8 @@ def _section(findings: Findings, title: str, rows: Sequence[Row]) -> str:
         requirement = row.metric
         verdict = ""
         if row.target:
-            requirement += " " + texts["target"].replace("<=", "≤").replace(">=", "≥")
+            target = texts["target"].replace("<= ", "≤\N{NBSP}").replace(">= ", "≥\N{NBSP}")
+            requirement += f" {target}"
             verdict = row.verdict
         numbers = texts["estimate"], texts["lower"], texts["upper"]
         text += f'<tr class="{verdict}">{_tagged("td", requirement, *numbers, verdict)}</tr>\n'
