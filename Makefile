@@ -35,8 +35,9 @@ site: $(READY)
 	$(BIN)python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
 	$(BIN)python -m tests.built_site build/site
 
+# It serves the whole checkout, so that the notebooks' links to the manual work.
 lab: $(READY)
-	$(BIN)jupyter lab notebooks
+	$(BIN)jupyter lab --LabApp.default_url=/lab/tree/notebooks
 
 # With PINNED=1, it first installs the versions that made the committed records.
 paper: $(READY)

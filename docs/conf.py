@@ -164,6 +164,12 @@ def link_to_source_pages(app, doctree):
             link.replace_self(nodes.reference("", "", *link.children, refuri=address))
 
 
+def link_to_whole_images(app, doctree):
+    """Sphinx links a scaled image to its file, which a phone can then enlarge."""
+    for image in doctree.findall(nodes.image):
+        image["scale"] = 100
+
+
 def source_pages(app):
     linked = (facts.get("linked_files", ()) for facts in app.env.metadata.values())
     for file in sorted(set().union(*linked)):
@@ -184,5 +190,6 @@ def setup(app):
     app.connect("autodoc-process-signature", hide_private_arguments)
     app.connect("autodoc-process-docstring", keep_colons, priority=400)  # before Napoleon
     app.connect("doctree-read", link_to_source_pages, priority=400)  # before downloads are listed
+    app.connect("doctree-read", link_to_whole_images)
     app.connect("html-collect-pages", source_pages)
     app.connect("build-finished", copy_files)

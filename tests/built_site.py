@@ -17,10 +17,13 @@ class Page(HTMLParser):
         self.loads = []
         self.links = []
         self.anchors = {""}
+        self.undescribed = []  # images whose alt text is missing, or only names a file
         text = file.read_text("utf-8")
         self.feed(text if file.suffix == ".html" else f"<style>{text}</style>")
 
     def handle_starttag(self, tag, attributes):
+        if tag == "img" and " " not in dict(attributes).get("alt", ""):
+            self.undescribed.append(dict(attributes)["src"])
         for name, value in attributes:
             if name == "id":
                 self.anchors.add(value)
@@ -40,6 +43,8 @@ def faults(site):
     files = [*site.resolve().rglob("*.html"), *site.resolve().rglob("*.css")]
     pages = {file: Page(file) for file in files}
     for file, page in pages.items():
+        for address in page.undescribed:
+            yield f"{file.name} shows {address} with no alt text that describes it"
         for address in dict.fromkeys(page.loads + page.links):
             parts = urlsplit(address)
             target = (file.parent / unquote(parts.path)).resolve() if parts.path else file

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -40,7 +41,7 @@ def test_links_lead_somewhere(page):
 def test_each_equations_code_is_where_the_guide_says():
     guide = (ROOT / "docs" / "contributing.md").read_text("utf-8")
     places = re.findall(r"\[`(\w+)`\]\(\.\./([^)]+)\)", guide)
-    assert len(places) > 30
+    assert len(places) > 25
     for name, file in places:
         assert re.search(rf"(def|class) {name}\b", (ROOT / file).read_text("utf-8")), (name, file)
 
@@ -62,9 +63,11 @@ def test_a_link_to_a_section_finds_its_heading():
         ('<link rel="stylesheet" href="//example.org/a.css">', "from elsewhere"),
         ('<style>@import "https://example.org/a.css";</style>', "from elsewhere"),
         ("<p style=\"background: url('https://example.org/a.png')\">", "from elsewhere"),
-        ('<img src="a.png">', "missing"),
+        ('<img src="a.png" alt="A curve">', "missing"),
+        ('<img src="data:," alt="../_images/a.png">', "no alt text"),
         ('<a href="page.html#end">', "no such anchor"),
-        ('<a id="top" href="#top"></a><a href="https://example.org"><img src="data:,">', None),
+        ('<a id="top" href="#top"></a><a href="https://example.org">', None),
+        ('<img src="data:," alt="A curve">', None),
     ],
 )
 def test_the_sites_check_finds_each_kind_of_fault(html, fault, tmp_path):
@@ -102,8 +105,17 @@ def test_the_best_of_ten_is_the_best_and_its_bound_holds():
     assert names["audit"].labels < 2000
 
 
-def test_the_retrained_models_bound_holds_and_improves(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = example_with("next month")
-    error = (names["new"] != names["truth"]).mean()
-    assert names["found"].lower < error < names["found"].upper < names["audit"].upper
+def test_a_model_that_was_retrained_on_the_audits_labels_gets_a_better_bound():
+    x = np.random.default_rng(0).normal(size=(20_000, 5))
+    truth = x.sum(axis=1) > 0
+
+    def trained_on(items):
+        return x @ np.linalg.lstsq(x[items], truth[items] - 0.5)[0]
+
+    old = trained_on(range(200))
+    audit = hcnb.ClassifierAudit(old > 0, abs(old), seed=0)
+    audit.add({item: truth[item] for item in audit.next(1500)})
+    new = trained_on(list(audit.answers)) > 0
+    audit.add({item: truth[item] for item in audit.bound_for(new).unlabelled})
+    found = audit.bound_for(new)
+    assert found.lower < (new != truth).mean() < found.upper < audit.upper

@@ -9,10 +9,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from hcnb.bounds import Constants
+
 ROOT = Path(__file__).parents[1]
 OUTPUTS = ROOT / "outputs"
 # The paper's own values, our settings, and Python's version.
 NOT_MEASURED = {"0.49", "0.51", "0.56", "0.145", "0.154", "0.207", "0.0001", "0.05", "3.11"}
+NOT_MEASURED |= {"0.01", "0.03"}  # what the reading predicts of the paper's figure
 
 
 def text_of(page):
@@ -44,9 +47,9 @@ def floor(points):
 
 
 @cache
-def audited(labels):
-    runs = [run for each in measurements("*budgets-shifted*") for run in each["rules"]["margin"]]
-    return pd.DataFrame(runs).groupby("labels").mean_bound.mean()[labels]
+def audited(labels, rule="margin"):
+    runs = [run for each in measurements("*budgets-shifted*") for run in each["rows"]]
+    return pd.DataFrame(runs).groupby(["rule", "labels"]).mean_bound.mean()[rule, labels]
 
 
 def mnist_rows():
@@ -63,6 +66,20 @@ def cifar_rows():
         yield f"| {labels:,} | {row.eer:.3f} | {bounds} |"
 
 
+def reading_rows():
+    """The report's closed form, apart from the notebook's own code for it."""
+    for labels, loss, reported in (500, 0.49, (0.51, 0.56)), (30_000, None, (0.145, 0.154)):
+        runs = results(f"mnist_*_labels{labels}_*")
+        norms = loss or pd.DataFrame(list(runs.coreset))["norm"]
+        first = (norms**2 + runs.epsilon / 2) ** 0.5
+        constants = [
+            Constants(*map(each.get, ("sigma", "eta", "etabar", "r"))) for each in runs.constants
+        ]
+        second = first + [each.rate(labels) ** 0.5 for each in constants]
+        yield f"| I | {reported[0]} | {first.mean():.3f} |"
+        yield f"| II | {reported[1]} | {second.mean():.3f} |"
+
+
 def report_phrases():
     (causes,) = measurements("*labels500_*causes.json")
     collapsed = [row["error"] for row in causes["rows"] if "logits" in row["loss"]][-1]
@@ -71,14 +88,15 @@ def report_phrases():
     return [
         *mnist_rows(),
         *cifar_rows(),
+        *reading_rows(),
         f"always within {up(gaps.abs().max(), 3)} of the error",
         f"above {floor(70_000)} on all 70,000 digits",
         f"test digits alone it is above {floor(10_000)}",
         "falls from {} to {} when".format(*claim(r"J = 56,000, bound II goes from (\S+) to (\S+)")),
         f"its error is {collapsed:.4f}",
-        "got {} from 55,000 labels".format(*claim(r"our run of it gives (\S+) from 55,000")),
+        "got {} from 55,000 labels".format(*claim(r"our variant of it gives (\S+) from 55,000")),
         "binomial bound is {}".format(*claim(r"a held-out set gives ([\d.]+\d)")),
-        "gives {} with our learner".format(*claim(r"Pick-to-Learn gives (\S+) with our")),
+        "gives {} with our learner".format(*claim(r"Pick-to-Learn gives ([\d.]+\d)")),
         f"is {up(audited(500), 3)} from 500 labels, {up(audited(3000), 3)} from 3,000, "
         f"and {up(audited(10_000), 4)} from 10,000",
     ]
@@ -112,5 +130,5 @@ def test_the_readme_counts_the_seeds_and_the_numbers_that_fail():
         assert f"Figure 1 has {seeds(pattern)} seeds on each data set" in text
     assert f"The pretrained network and most ablations have {seeds('pretrained_*')} seed" in text
     page = (OUTPUTS / "claims.md").read_text("utf-8")
-    verdicts = re.findall(r"^\| MNIST: [\w ]+ is [\d.]+ at .* \| (.+) \|$", page, re.M)
+    verdicts = re.findall(r"^\| MNIST: [\w ]+ is [\d.]+ at [^|]* \| ([^|]+) \|", page, re.M)
     assert verdicts == ["does not"] * 5 and "none of its five MNIST numbers reproduces" in text

@@ -1,5 +1,6 @@
 """Replay many fixed audits on a recorded pool, whose every error is known."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hcnb.experiments.settings import AUDITED_LABELS, RecordKey
 from hcnb.experiments.studies import PAPER_SCALE
 from hcnb.labels.plan import plan_audit
 from hcnb.plumbing.checks import one_of
+from hcnb.plumbing.progress import progress
 
 # A sharper ranking needs a narrower stratum. tests/benchmarks/audit.py chooses this one.
 _SECOND_OPINION_DESIGN = (0.05, 0.15)
@@ -41,10 +43,10 @@ def replay_audits(dataset: str, params: Parameters) -> pd.DataFrame:
     """
     pool = paper_pool(dataset, params)
     error = float(pool.wrong.mean())
-    columns = {
-        name: [error + mean_slack(pool, budget, params.delta, way) for budget in _AUDIT_BUDGETS]
-        for name, way in rankings(pool).items()
-    }
+    ways = rankings(pool)
+    columns: dict[str, list[float]] = {name: [] for name in ways}
+    for name, budget in progress("Audits", list(product(ways, _AUDIT_BUDGETS))):
+        columns[name].append(error + mean_slack(pool, budget, params.delta, ways[name]))
     return pd.DataFrame({"true error": error, **columns}, pd.Index(_AUDIT_BUDGETS, name="labels"))
 
 

@@ -98,4 +98,4 @@ def _with_audit_bound(row: Row, delta: float) -> Row:
 
 def round_up(bound: float) -> float:
     """So that the bound holds as it is printed."""
-    return float(rounded(bound))
+    return float(rounded(bound)) if math.isfinite(bound) else bound

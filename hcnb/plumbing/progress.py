@@ -21,15 +21,20 @@ def progress(
     """
     if in_jobs and RUN_FOLDER in os.environ:  # each update is a line of the command's output
         return tqdm(steps, label, leave=False, disable=False, **_RARE_UPDATES, **options)
-    if _is_batch_notebook():  # each update stays in the executed notebook
+    kernel = _kernel()
+    if kernel and _is_run_by_a_program(kernel):  # each update stays in the executed notebook
         return tqdm(steps, label, leave=False, **_RARE_UPDATES, **options)
-    return tqdm(steps, label, delay=2, mininterval=1, leave=False, **options)
+    stream = (
+        sys.stdout if kernel else sys.stderr
+    )  # Jupyter keeps a red box where stderr was written
+    return tqdm(steps, label, file=stream, delay=2, mininterval=1, leave=False, **options)
 
 
-def _is_batch_notebook() -> bool:
-    """Whether a program such as papermill runs this cell. Unlike Jupyter, it offers no keyboard."""
+def _kernel() -> Any:
     ipython = sys.modules.get("IPython")
-    kernel = getattr(ipython and ipython.get_ipython(), "kernel", None)
-    if kernel is None:
-        return False
+    return getattr(ipython and ipython.get_ipython(), "kernel", None)
+
+
+def _is_run_by_a_program(kernel: Any) -> bool:
+    """Unlike Jupyter, a program such as papermill offers the cell no keyboard."""
     return kernel.get_parent().get("content", {}).get("allow_stdin") is False

@@ -112,6 +112,7 @@ def _changed_verdicts(retrained: list[Path]) -> int:
 
 
 def _verdicts(output_dir: Path) -> dict[str, str]:
+    """Each table has the claim in its first column, and the verdict in its second."""
     lines = (output_dir / "claims.md").read_text("utf-8").splitlines()
-    header, _rule, *rows = (line.strip("| ").split(" | ") for line in lines if line[:1] == "|")
-    return {row[0]: row[header.index("Verdict")] for row in rows}
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
+    return {claim: verdict for claim, verdict, *_ in rows if verdict not in ("Verdict", "---")}

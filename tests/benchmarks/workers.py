@@ -13,6 +13,7 @@ from hcnb.plumbing import files
 from hcnb.run import plan, runner
 from hcnb.run.parts import make_jobs, only_matching
 from tests.benchmarks.measuring import timed
+from tests.parameters import params_of
 
 TARGET = 1.7
 
@@ -28,7 +29,7 @@ def run_parts(folder, workers, **changes):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        cache, kept = folder / "cache", files.default_output_dir() / "cache"
+        cache, kept = folder / "cache", files.cache_dir(params_of("paper", "mnist").output_dir)
         shutil.copytree(kept, cache) if kept.is_dir() else cache.mkdir()
         run_parts(folder, workers=2, draws=1)
         measured = []

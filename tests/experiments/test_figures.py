@@ -33,6 +33,7 @@ def test_several_seeds_are_drawn_as_a_mean_and_a_range():
 
 def test_a_bound_that_is_already_round_is_not_raised():
     assert [round_up(bound) for bound in (0.0051, 0.00510001)] == [0.0051, 0.0052]
+    assert round_up(float("inf")) == float("inf")
 
 
 def test_the_index_names_the_last_maker_of_each_figure_and_no_path(tmp_path):

@@ -11,9 +11,11 @@ import papermill
 import pytest
 from scipy import stats
 
+from hcnb import experiments
 from hcnb.plumbing import files
 from hcnb.run.notebooks import Notebook, read_notebook
 from tests.notebooks.cells import definitions
+from tests.parameters import params_of
 
 NOTEBOOKS = sorted(files.NOTEBOOKS.glob("*.ipynb"))
 
@@ -27,21 +29,24 @@ def test_a_notebook_touches_no_private_name(path):
 
 
 def test_the_saved_verdicts_are_those_that_the_notebook_shows():
-    verdict = "(?:reproduces|in part|does not|proved|untested|depends on the network)"
+    verdict = "(?:reproduces|in part|does not|(?:not )?supported|untested|depends on the network)"
     page = (files.SHIPPED / "outputs" / "claims.md").read_text("utf-8")
-    saved = re.findall(rf"^\|.* \| ([^|]*) \| ({verdict}) \|$", page, re.M)
-    assert len(saved) >= 30 and all(len(fails_if) > 10 for fails_if, _ in saved)
+    saved = re.findall(rf"^\| ([^|]*) \| ({verdict}) \| .* \| ([^|]*) \|$", page, re.M)
+    assert len({claim for claim, _, _ in saved}) == len(saved) >= 32
+    assert all(len(fails_if) > 10 for _, _, fails_if in saved)
+    assert all(found != "reproduces" for claim, found, _ in saved if "Proposed" in claim)
+    assert re.findall("^## (.*)", page, re.M)[:3] == ["Main claims", "Errata", "Proposals"]
     code = [cell for cell in read_notebook("ablations").cells if cell.cell_type == "code"]
     shown = code[-1].outputs[-1].data["text/html"]
-    assert re.findall(f"<td>({verdict})</td>", shown) == [found for _, found in saved]
+    assert re.findall(f"<td>({verdict})</td>", shown) == [found for _, found, _ in saved]
 
 
 def test_the_saved_verdicts_on_the_theorems_are_those_that_the_notebook_shows():
     page = (files.SHIPPED / "outputs" / "theorems.md").read_text("utf-8")
-    saved = re.findall(r"^\|.* \| (.+) \|$", page, re.M)[2:]
+    saved = re.findall(r"^\| [^|]* \| ([a-z ]+) \|", page, re.M)
     outputs = [each for cell in read_notebook("theory").cells for each in cell.get("outputs", ())]
     shown = "".join(output.get("text", "") for output in outputs)
-    assert re.findall(r"Verdict: (.+)\.", shown) == saved != []
+    assert sorted(re.findall(r"Verdict: (.+)\.", shown)) == sorted(saved) != []
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -88,7 +93,7 @@ def test_a_verdict_on_figure_1_counts_its_seeds_and_gives_the_first_term_no_cred
         networks = {"cifar100": table(small), "pretrained": table(pretrained)}
         rules.claim_on_cifar.__globals__["figure_1"] = networks
         rules.claim_on_cifar(rules.always_below_1)
-        ((measured, *_, verdict),) = rules.claims.values()
+        ((verdict, measured, _),) = rules.claims.values()
         return re.findall(r"\d of \d", measured), verdict
 
     low, high = [0.9, 0.8], [1.1, 0.8]
@@ -110,7 +115,7 @@ def test_a_verdict_on_figure_1_counts_its_seeds_and_gives_the_first_term_no_cred
 def test_trials_count_only_if_they_could_have_failed(bound, control, verdict):
     rules = definitions("theory", "claims", np=np, stats=stats, params=SimpleNamespace(delta=0.05))
     rules.judge_by_trials("", 0.5, np.full((50, 2), bound), "", np.full((50, 2), control))
-    assert rules.verdicts[""][-1] == verdict
+    assert rules.verdicts[""][0] == verdict
 
 
 def test_a_verdict_weighs_each_part_and_an_untested_part_earns_no_credit():
@@ -119,3 +124,24 @@ def test_a_verdict_weighs_each_part_and_an_untested_part_earns_no_credit():
     assert verdict_of(True, False) == "in part"
     assert verdict_of(False, False) == "does not"
     assert verdict_of(True, None) == "untested"
+
+
+def test_a_proposal_is_never_reproduced():
+    support_of = claim_rules().support_of
+    found = [support_of(True, True), support_of(True, False), support_of(False)]
+    assert found == ["supported", "in part", "not supported"]
+
+
+def test_the_reading_of_the_papers_formulas_has_its_reference_values(tmp_path):
+    by_reading = definitions("ablations", "reading", np=np).by_reading
+    runs = experiments.paper_scale("mnist", params_of("default", "mnist", output_dir=tmp_path))
+    first, last = runs.iloc[0], runs.iloc[-1]
+    assert by_reading("A, B, C", first, 0.49)["bound I"] == pytest.approx(0.5115, abs=1e-4)
+    assert by_reading("A, B, C", last).tolist() == pytest.approx([0.1474, 0.1568], abs=5e-4)
+
+
+def test_giga_fits_a_target_that_few_rows_span():
+    rows = np.random.default_rng(0).random((30, 60)) < 0.3
+    target = np.array([0.5, 0.2, 0.1]) @ rows[:3]
+    weights = definitions("mnist", "giga", np=np).giga(rows, target, 30)
+    assert weights.min() >= 0 and weights @ rows == pytest.approx(target, abs=0.01)

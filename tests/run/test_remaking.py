@@ -162,7 +162,7 @@ def test_compare_judges_the_claims_with_each_set_of_records(tmp_path, monkeypatc
 def test_compare_fails_when_a_study_changes_a_verdict(tmp_path, hcnb_command):
     (file,) = files.RECORDS.glob("*labels30000*_norms.json")
     study = hcnb.load(file)
-    study.values["rows"][0]["complexity"] = 0.001  # the bound then falls at every step
+    study.values["rows"][0]["complexity"] *= 100  # the bound then ends higher than it began
     study.write(tmp_path / "records" / file.name)
     status, output = hcnb_command("compare", tmp_path)
     (changed,) = (line for line in output.splitlines() if "CHANGED" in line)
