@@ -22,8 +22,10 @@ class Page(HTMLParser):
         self.feed(text if file.suffix == ".html" else f"<style>{text}</style>")
 
     def handle_starttag(self, tag, attributes):
-        if tag == "img" and " " not in dict(attributes).get("alt", ""):
-            self.undescribed.append(dict(attributes)["src"])
+        image = dict(attributes) if tag == "img" else {}
+        is_figure = image and "_static/" not in image["src"]  # and no icon of the theme
+        if is_figure and " " not in image.get("alt", ""):
+            self.undescribed.append(image["src"])
         for name, value in attributes:
             if name == "id":
                 self.anchors.add(value)

@@ -107,7 +107,7 @@ def main(kind):
         run("hcnb", "copy", "mine")
         one_study = "-p", "study", "epochs", "-p", "output_dir", "one", "--no-progress-bar"
         run("python", "-m", "papermill", "mine/notebooks/ablations.ipynb", "out.ipynb", *one_study)
-        assert len([*empty.glob("one/figures/ablation-*.png")]) == 13
+        assert len([*empty.glob("one/figures/ablation-*.png")]) == 14
         run_the_manuals_own_experiment(run, empty)
         assert contents(package) == before, "something was written inside the package"
     print(f"Installed from {kind}, hcnb brings back every figure in an empty folder.")
