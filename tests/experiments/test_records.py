@@ -140,6 +140,13 @@ def test_a_version_1_study_opens_whole(tmp_path):
     assert (row["strategy"], row["error"], row["bound"]) == ("coreset", 0.25, 0.25)
 
 
+def test_a_version_1_study_of_budgets_opens_whole():
+    found = hcnb.load(VERSION_1.with_name("study-v1-budgets.json"))
+    rows = table_rows([Found(found, "recorded")], delta=0.05)
+    assert [row["rule"] for row in rows] == ["margin"] * 5 + ["coreset"] * 4 + ["random"] * 4
+    assert rows[4]["labels"] == 7114
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     (tmp_path / "kept").write_text("old")
     with pytest.raises(OSError, match="disk full"), atomic_write(tmp_path / "kept") as file:
