@@ -84,11 +84,14 @@ def report_phrases():
     (causes,) = measurements("*labels500_*causes.json")
     collapsed = [row["error"] for row in causes["rows"] if "logits" in row["loss"]][-1]
     networks = results("[mcp]*_*draws7000*")
+    shares = [audited(n, "coreset") / audited(n, "control") for n in (500, 3000, 10_000, 30_000)]
     gaps = networks.eer - [network["error"] for network in networks.network]
     return [
         *mnist_rows(),
         *cifar_rows(),
         *reading_rows(),
+        f"{audited(3000, 'coreset') / audited(3000, 'random'):.2f} of the bound from random labels",
+        f"is {min(shares):.2f} to {max(shares):.2f} times the control's",
         f"always within {up(gaps.abs().max(), 3)} of the error",
         f"above {floor(70_000)} on all 70,000 digits",
         f"test digits alone it is above {floor(10_000)}",
@@ -118,6 +121,12 @@ def test_each_measured_number_is_the_one_in_the_outputs(page, phrases):
         assert phrase in text
         text = text.replace(phrase, "")
     assert set(re.findall(r"\d+\.\d+", text)) <= NOT_MEASURED
+
+
+@pytest.mark.parametrize("labels", [500, 3000, 10_000, 30_000])
+def test_the_manuals_table_of_rules_follows_from_the_records(labels):
+    bounds = [up(audited(labels, rule), 4) for rule in ("margin", "coreset", "control", "random")]
+    assert f"| {' | '.join(bounds)} |" in text_of("docs/labelling.md")
 
 
 def test_the_readme_counts_the_seeds_and_the_numbers_that_fail():
