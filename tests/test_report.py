@@ -95,7 +95,9 @@ def report_phrases():
         f"always within {up(gaps.abs().max(), 3)} of the error",
         f"above {floor(70_000)} on all 70,000 digits",
         f"test digits alone it is above {floor(10_000)}",
-        "falls from {} to {} when".format(*claim(r"J = 56,000, bound II goes from (\S+) to (\S+)")),
+        "falls from {} to {} when".format(
+            *claim(r"J = 56,000, bound II goes from (\S+) to ([\d.]+\d)")
+        ),
         f"its error is {collapsed:.4f}",
         "got {} from 55,000 labels".format(*claim(r"our variant of it gives (\S+) from 55,000")),
         "binomial bound is {}".format(*claim(r"a held-out set gives ([\d.]+\d)")),

@@ -23,9 +23,9 @@ MUTATIONS = {
         "check-allowance",
         bounds,
         "_one_distribution",
-        lambda f, *a: f(*a[:5], 0, a[6]),
+        lambda f, *a: f(*a[:6], 0, a[7]),
     ),
-    "no delta / K": ("check-hull", bounds, "_one_distribution", lambda f, *a: f(*a[:4], 1, *a[5:])),
+    "no delta / K": ("check-hull", bounds, "_one_distribution", lambda f, *a: f(*a[:5], 1, *a[6:])),
     "a quarter of ln N": ("check-maurey", uniform, "maurey_log_cover", lambda f, *a: f(*a) / 4),
     "a quarter of N": (
         "check-maurey",

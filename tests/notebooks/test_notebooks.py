@@ -133,7 +133,7 @@ def test_a_proposal_is_never_reproduced():
 
 
 def test_the_reading_of_the_papers_formulas_has_its_reference_values(tmp_path):
-    by_reading = definitions("ablations", "reading", np=np).by_reading
+    by_reading = definitions("ablations", "reading", np=np, pd=pd).by_reading
     runs = experiments.paper_scale("mnist", params_of("default", "mnist", output_dir=tmp_path))
     first, last = runs.iloc[0], runs.iloc[-1]
     assert by_reading("A, B, C", first, 0.49)["bound I"] == pytest.approx(0.5115, abs=1e-4)
