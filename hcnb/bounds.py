@@ -283,7 +283,7 @@ def _one_distribution(
     split = math.inf
     direct = math.inf
     if weights is not None:
-        coreset = own_coreset(losses, weights, p)
+        coreset = own_coreset(losses, weights, polytope)
     else:
         assert m is not None
         coreset = build_coreset(polytope, m, losses.points)

@@ -155,10 +155,10 @@ def build_coreset(polytope: Polytope, m: int, points: int) -> Coreset:
     return Coreset(weights, residuals, int(np.count_nonzero(weights)), norm(fitted), residual)
 
 
-def own_coreset(losses: MergedLosses, weights: np.ndarray, p: np.ndarray) -> Coreset:
+def own_coreset(losses: MergedLosses, weights: np.ndarray, polytope: Polytope) -> Coreset:
     """The coreset with a user's own weights. It has one entry in `residuals`."""
     fitted = losses.per_draw(weights)
-    residual = norm(losses.per_draw(p) - fitted)
+    residual = norm(polytope.target.repeat(losses.repeats) - fitted)
     size = int(np.count_nonzero(weights))
     return Coreset(weights, np.array([residual]), size, norm(fitted), residual)
 

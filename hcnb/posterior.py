@@ -132,7 +132,8 @@ def fit_posterior(
     std : {parameter name: tensor or number}, optional
         Your own standard deviations, in place of (24). Then `data` is not read, and `sigma` must be
         left out. It must name every trainable parameter. A value has that parameter's shape, or is
-        one number for all of it. A value that float64 would lose beside its weight becomes 0.
+        one number for all of it. A value becomes 0 if it is so small that adding it to its weight
+        would be lost in float64's rounding.
 
     Returns
     -------

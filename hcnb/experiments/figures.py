@@ -255,13 +255,12 @@ def save_figure(figure: Figure, name: str, params: Parameters, *, fixed: bool = 
 
 
 def _title_of(figure: Figure) -> str:
-    """What the index gives a reader who cannot see the picture."""
+    """The figure's alt text in the index: its first title, or else its axes' labels."""
     titles = [figure.get_suptitle()]
     for axes in figure.axes:
+        titles.append(axes.get_title())
         if axes.get_ylabel() and axes.get_xlabel():
-            titles += [axes.get_title(), f"{axes.get_ylabel()}, against {axes.get_xlabel()}"]
-        else:
-            titles.append(axes.get_title())
+            titles.append(f"{axes.get_ylabel()}, against {axes.get_xlabel()}")
     return next(filter(None, titles), "").replace("\n", ". ")
 
 

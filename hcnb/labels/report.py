@@ -159,8 +159,7 @@ def _what_holds(findings: Findings) -> list[str]:
 
 
 def _definitions(findings: Findings) -> str:
-    metrics = dict.fromkeys(row.metric for row in findings.rows)
-    texts = [_METRICS[metric] for metric in metrics]
+    texts = [_METRICS[metric] for metric in findings.setup.metrics]
     if not findings.setup.is_only_about_error:
         texts.insert(0, f"An item is flagged if it is predicted as {findings.setup.positive!r}.")
     return " ".join([*texts, "An estimate is a best guess, and carries no guarantee."])

@@ -24,9 +24,8 @@ def progress(
     kernel = _kernel()
     if kernel and _is_run_by_a_program(kernel):  # each update stays in the executed notebook
         return tqdm(steps, label, leave=False, **_RARE_UPDATES, **options)
-    stream = (
-        sys.stdout if kernel else sys.stderr
-    )  # Jupyter keeps a red box where stderr was written
+    # Jupyter keeps a red box wherever a cell wrote to stderr, even after the bar is gone.
+    stream = sys.stdout if kernel else sys.stderr
     return tqdm(steps, label, file=stream, delay=2, mininterval=1, leave=False, **options)
 
 

@@ -22,7 +22,8 @@ _NUMBER_WITH = {
 
 def encoding_of(saved: bytes) -> str:
     """UTF-8, UTF-16 or Excel's Windows-1252: the first of them that these bytes are valid in."""
-    # An empty chunk stops the library from judging whether the text reads well. Ids seldom do.
+    # The library rejects an encoding if a sample of the text does not read like prose, and a table
+    # of ids seldom does. With `chunk_size=0` it takes no sample.
     found = charset_normalizer.from_bytes(
         saved,
         cp_isolation=["utf_8", "utf_16", "cp1252"],
@@ -43,8 +44,10 @@ def read_number(text: str, mark: str | None = None) -> Decimal | None:
     >>> [str(read_number(text)) for text in ("5%", "0,5", "1.234,5", "1.234", "1,234", "high")]
     ['0.05', '0.5', '1234.5', '1.234', 'None', 'None']
     """
-    mark = mark or decimal_mark([text]) or ("" if "," in text else ".")
-    parts = _NUMBER_WITH[mark].fullmatch(text.strip()) if mark else None
+    mark = mark or decimal_mark([text])
+    if mark is None and "," in text:
+        return None
+    parts = _NUMBER_WITH[mark or "."].fullmatch(text.strip())
     if parts is None:
         return None
     whole = re.sub(r"\D", "", parts["whole"])
