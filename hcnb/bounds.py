@@ -209,7 +209,16 @@ def risk_bounds(
         delta *= 1 - _SPOT_CHECK_SHARE
 
     each = [
-        _one_distribution(merged, m, weights, vertex, delta, len(vertices), missed, xi)
+        _one_distribution(
+            merged,
+            vertex,
+            m=m,
+            weights=weights,
+            delta=delta,
+            vertex_count=len(vertices),
+            missed=missed,
+            xi=xi,
+        )
         for vertex in vertices
     ]
     worst: dict[str, Any] = {}
@@ -262,9 +271,10 @@ def _check_xi(xi: float, losses: MergedLosses, loss_range: Any, p: Any, audit_si
 
 def _one_distribution(
     losses: MergedLosses,
+    p: np.ndarray,
+    *,
     m: int | None,
     weights: np.ndarray | None,
-    p: np.ndarray,
     delta: float,
     vertex_count: int,
     missed: float,

@@ -1,11 +1,18 @@
 """Break one formula of the package at a time, and watch a check of the theory notebook catch it."""
 
 import math
+from functools import partial
 
 import pytest
 
 from hcnb import bounds, uniform
 from hcnb.run.notebooks import Notebook, read_notebook
+
+
+def forcing(**forced):
+    """A mutation that overrides these keyword arguments."""
+    return lambda real, *given, **named: real(*given, **named | forced)
+
 
 # By name: the check that catches it, and the function to replace, given the real one.
 MUTATIONS = {
@@ -19,13 +26,8 @@ MUTATIONS = {
         "mean_upper",
         lambda f, x, d: f(x, min(5 * d, 0.9)),
     ),
-    "no allowance": (
-        "check-allowance",
-        bounds,
-        "_one_distribution",
-        lambda f, *a: f(*a[:6], 0, a[7]),
-    ),
-    "no delta / K": ("check-hull", bounds, "_one_distribution", lambda f, *a: f(*a[:5], 1, *a[6:])),
+    "no allowance": ("check-allowance", bounds, "_one_distribution", forcing(missed=0)),
+    "no delta / K": ("check-hull", bounds, "_one_distribution", forcing(vertex_count=1)),
     "a quarter of ln N": ("check-maurey", uniform, "maurey_log_cover", lambda f, *a: f(*a) / 4),
     "a quarter of N": (
         "check-maurey",
@@ -53,6 +55,6 @@ def test_a_check_passes_and_then_catches_its_mutation(name, monkeypatch):
     check, module, attribute, mutated = MUTATIONS[name]
     run(check)
     real = getattr(module, attribute)
-    monkeypatch.setattr(module, attribute, lambda *given: mutated(real, *given))
+    monkeypatch.setattr(module, attribute, partial(mutated, real))
     with pytest.raises(AssertionError):
         run(check)
