@@ -1,12 +1,14 @@
 """`hcnb compare`: set each retrained record beside the committed record of the same name."""
 
 import io
+import math
 import shutil
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pandas as pd
+from pandas.api.types import is_any_real_numeric_dtype
 
 import hcnb
 from hcnb.bounds import GUARANTEES, risk_bounds
@@ -43,9 +45,8 @@ def compare(folder: Path) -> bool:
             raise ValueError(f"{name} in {folder} was made with other settings: {new.settings}")
         print(f"{name}\n  retrained: {_origin(new)}\n  committed: {_origin(old)}")
         if isinstance(old, Measurements):
-            ours, theirs = (pd.DataFrame(measured_rows(record)) for record in (new, old))
-            is_same = ours.equals(theirs.reindex(columns=ours.columns))
-            print(f"  Its measurements {'are identical' if is_same else 'differ'}.")
+            for line in _measured_differences(new, old) or ["Its measurements are identical."]:
+                print(f"  {line}")
             has_ablations = True
         elif old.settings.variant:
             _largest_difference(new, old)
@@ -86,6 +87,26 @@ def _largest_difference(new: Record, old: Record) -> float:
     print(f"  The EER is {ours.eer:.4f}, and was {theirs.eer:.4f}.", end=" ")
     print(f"The largest difference is {gaps[worst]:.4f}, in {worst}.")
     return gaps[worst]
+
+
+def _measured_differences(new: Measurements, old: Measurements) -> list[str]:
+    """A sentence for each column of a study that differs."""
+    ours, theirs = (pd.DataFrame(measured_rows(record)) for record in (new, old))
+    if len(ours) != len(theirs):
+        return [f"Its number of rows is {len(ours)}, and was {len(theirs)}."]
+    theirs = theirs.reindex(columns=ours.columns)
+    lines = []
+    for name in ours:
+        pairs = ours[name].compare(theirs[name])
+        if pairs.empty:
+            continue
+        line = f"The column {name} differs in {len(pairs)} of {len(ours)} rows"
+        if all(map(is_any_real_numeric_dtype, pairs.dtypes)):
+            gaps = (pairs["self"] - pairs["other"]).abs()
+            now, before = pairs.loc[gaps.fillna(math.inf).idxmax()]
+            line += f". Where it differs most, it is {now:.8g}, and was {before:.8g}"
+        lines.append(f"{line}.")
+    return lines
 
 
 def _changed_verdicts(retrained: list[Path]) -> int:

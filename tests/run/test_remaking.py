@@ -139,6 +139,42 @@ def test_compare_holds_each_data_set_to_its_tolerance(name, share, status, tmp_p
     assert f"lacks the other {len([*files.RECORDS.glob('[mc]*')]) - 1}." in output
 
 
+ROWS = [
+    {"rule": "a", "error": 0.25, "strata": [{"size": 1}]},
+    {"rule": "b", "error": 0.5, "picked": 3, "strata": [{"size": 2}]},
+]
+
+
+@pytest.mark.parametrize(
+    "rows, expected",
+    [
+        (ROWS, "Its measurements are identical."),
+        (ROWS[:1], "Its number of rows is 1, and was 2."),
+        (
+            [ROWS[0] | {"error": 0.26}, ROWS[1] | {"error": 0.4}],
+            "The column error differs in 2 of 2 rows. "
+            "Where it differs most, it is 0.4, and was 0.5.",
+        ),
+        (
+            [ROWS[0] | {"picked": 7}, ROWS[1] | {"picked": 4}],
+            "The column picked differs in 2 of 2 rows. "
+            "Where it differs most, it is 7, and was nan.",
+        ),
+        ([ROWS[0] | {"rule": "c"}, ROWS[1]], "The column rule differs in 1 of 2 rows."),
+        ([ROWS[0], ROWS[1] | {"strata": []}], "The column strata differs in 1 of 2 rows."),
+    ],
+)
+def test_compare_says_how_far_a_study_differs(rows, expected, tmp_path, monkeypatch, hcnb_command):
+    (file,) = files.RECORDS.glob("*labels30000*_norms.json")
+    for folder, its_rows in ("old", ROWS), ("new", rows):
+        study = replace(hcnb.load(file), values={"rows": its_rows})
+        study.write(tmp_path / folder / "records" / file.name)
+    monkeypatch.setattr(files, "RECORDS", tmp_path / "old" / "records")
+    monkeypatch.setattr("hcnb.run.compare._changed_verdicts", lambda _: 0)
+    _, output = hcnb_command("compare", tmp_path / "new")
+    assert output.splitlines()[3:-2] == [f"  {expected}"]
+
+
 TWO_CLAIMS = """
 import pathlib
 
