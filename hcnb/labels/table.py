@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from hcnb.plumbing.checks import brief
 
 HEAD_ROWS = 100  # the header must be among this many rows
 _BLOCK_ROWS = 1000
+_SHARED_TEXTS = 2**14  # in each column
 _MAX_ROWS_NAMED = 5
 
 # For each column that is wanted: its usual name, and the name that the user gave, if any.
@@ -110,11 +112,11 @@ class Sheet:
     def below(cls, source: str, header: Header, rows: Iterator[Sequence[str]]) -> "Sheet":
         """`rows` are all those below the header. None is narrower than the header."""
         columns: dict[str, list[str]] = {usual: [] for usual in header.places}
+        # With the cache, a repeated text such as a class takes its memory once.
+        strips = {usual: lru_cache(_SHARED_TEXTS)(str.strip) for usual in header.places}
         while block := list(islice(rows, _BLOCK_ROWS)):
             for usual, place in header.places.items():
-                texts = [cells[place].strip() for cells in block]
-                shared: dict[str, str] = {}  # a class takes its memory once, and not in every row
-                columns[usual] += map(shared.setdefault, texts, texts)
+                columns[usual] += map(strips[usual], [cells[place] for cells in block])
         arrays = {usual: np.array(texts, object) for usual, texts in columns.items()}
         cells = pd.DataFrame(arrays, dtype=object)
         cells.index += header.row + 1

@@ -7,6 +7,7 @@ Each case runs in a process of its own, so that none reuses another's freed memo
 
 import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
@@ -48,8 +49,8 @@ def audit(points):
 
 
 def alone(case, *arguments, **options):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(case, arguments, options)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(case, *arguments, **options).result()
 
 
 def main():
