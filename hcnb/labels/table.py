@@ -13,7 +13,7 @@ from hcnb.plumbing.checks import brief
 
 HEAD_ROWS = 100  # the header must be among this many rows
 _BLOCK_ROWS = 1000
-_SHARED_TEXTS = 2**14  # in each column
+_SHARED_TEXTS = 2**14  # how many distinct texts the cache of each column remembers
 _MAX_ROWS_NAMED = 5
 
 # For each column that is wanted: its usual name, and the name that the user gave, if any.

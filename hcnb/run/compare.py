@@ -103,7 +103,8 @@ def _measured_differences(new: Measurements, old: Measurements) -> list[str]:
         line = f"The column {name} differs in {len(pairs)} of {len(ours)} rows"
         if all(map(is_any_real_numeric_dtype, pairs.dtypes)):
             gaps = (pairs["self"] - pairs["other"]).abs()
-            now, before = pairs.loc[gaps.fillna(math.inf).idxmax()]
+            largest = gaps.fillna(math.inf).idxmax()  # a missing value counts as the largest gap
+            now, before = pairs.loc[largest]
             line += f". Where it differs most, it is {now:.8g}, and was {before:.8g}"
         lines.append(f"{line}.")
     return lines
