@@ -94,7 +94,7 @@ def _measured_differences(new: Measurements, old: Measurements) -> list[str]:
     ours, theirs = (pd.DataFrame(measured_rows(record)) for record in (new, old))
     if len(ours) != len(theirs):
         return [f"Its number of rows is {len(ours)}, and was {len(theirs)}."]
-    theirs = theirs.reindex(columns=ours.columns)
+    ours, theirs = ours.align(theirs, axis="columns")  # either may lack a column
     lines = []
     for name in ours:
         pairs = ours[name].compare(theirs[name])

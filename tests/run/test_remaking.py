@@ -160,6 +160,11 @@ ROWS = [
             "The column picked differs in 2 of 2 rows. "
             "Where it differs most, it is 7, and was nan.",
         ),
+        (
+            [ROWS[0], {name: value for name, value in ROWS[1].items() if name != "picked"}],
+            "The column picked differs in 1 of 2 rows. "
+            "Where it differs most, it is nan, and was 3.",
+        ),
         ([ROWS[0] | {"rule": "c"}, ROWS[1]], "The column rule differs in 1 of 2 rows."),
         ([ROWS[0], ROWS[1] | {"strata": []}], "The column strata differs in 1 of 2 rows."),
     ],
