@@ -7,7 +7,7 @@ student, on another view of the same images.
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
+from torch.optim.sgd import sgd
 
 from hcnb.experiments.settings import Recipe
 from hcnb.models.noise import Stream, generator
@@ -166,21 +167,42 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 @torch.no_grad()
 def descend(
-    weight: Tensor, gradient: Tensor, momentum: Tensor, recipe: Recipe, lr_scale: float
+    weights: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    momenta: Sequence[Tensor],
+    recipe: Recipe,
+    lr_scale: float,
 ) -> None:
-    """One step, in place: Nesterov SGD, with Muon (Jordan et al., 2024) for convolutions.
+    """One step, in place: Nesterov SGD, with Muon for convolutions if the recipe has it."""
+    by_sgd = []
+    for place, weight in enumerate(weights):
+        if recipe.muon_rate > 0 and weight.ndim == 4:
+            _muon(weight, gradients[place], momenta[place], lr_scale * recipe.muon_rate)
+        else:
+            by_sgd.append(place)
+    # On a GPU, torch moves all these weights at once, provided that they are contiguous.
+    sgd(
+        [weights[place] for place in by_sgd],
+        [gradients[place].contiguous() for place in by_sgd],
+        [momenta[place] for place in by_sgd],
+        lr=lr_scale * recipe.learning_rate,
+        weight_decay=recipe.weight_decay,
+        momentum=_MOMENTUM,
+        nesterov=True,
+        dampening=0,
+        maximize=False,
+    )
+
+
+def _muon(weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float) -> None:
+    """One step of Muon (Jordan et al., 2024), in place.
 
     torch's own Muon takes only matrices, and computes in bfloat16, which most CPUs emulate slowly.
     """
-    uses_muon = recipe.muon_rate > 0 and weight.ndim == 4
-    if not uses_muon:
-        gradient = gradient.add(weight, alpha=recipe.weight_decay)
     step = gradient.add(momentum.mul_(_MOMENTUM).add_(gradient), alpha=_MOMENTUM)
-    if uses_muon:
-        # Batch norm makes the weights' scale arbitrary, so fixing it replaces weight decay.
-        weight.mul_(math.sqrt(len(weight)) / weight.norm())
-        step = orthogonalised(step.flatten(1)).reshape(weight.shape)
-    weight.sub_(step, alpha=lr_scale * (recipe.muon_rate if uses_muon else recipe.learning_rate))
+    # Batch norm makes the weights' scale arbitrary, so fixing it replaces weight decay.
+    weight.mul_(math.sqrt(len(weight)) / weight.norm())
+    weight.sub_(orthogonalised(step.flatten(1)).reshape(weight.shape), alpha=rate)
 
 
 def train(
@@ -214,8 +236,7 @@ def train(
             terms = _terms(student, teacher, labelled, unlabelled, recipe, seed, step)
             loss = total_loss(terms, recipe, step / steps)
             lr_scale = min((step + 1) / steps / _WARM_UP, (1 - step / steps) / (1 - _WARM_UP), 1)
-            for parts in zip(weights, torch.autograd.grad(loss, weights), momenta, strict=True):
-                descend(*parts, recipe, lr_scale)
+            descend(weights, torch.autograd.grad(loss, weights), momenta, recipe, lr_scale)
             _update_teacher(teacher, student, min(recipe.teacher_decay, 1 - 1 / (step + 1)))
             history[step] = terms.detach()
             if snapshot.is_due() or step + 1 == steps:
@@ -296,10 +317,10 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
 
 
 def _update_teacher(teacher: nn.Module, student: nn.Module, decay: float) -> None:
-    pairs = zip(teacher.state_dict().values(), student.state_dict().values(), strict=True)
-    for average, current in pairs:
-        if average.is_floating_point():
-            average.lerp_(current, 1 - decay)
+    def averaged(network: nn.Module) -> list[Tensor]:
+        return [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+
+    torch._foreach_lerp_(averaged(teacher), averaged(student), 1 - decay)
 
 
 @contextmanager

@@ -93,7 +93,7 @@ def test_without_muon_the_step_is_nesterov_sgd():
     theirs, momentum = nn.Parameter(copy.deepcopy(ours)), torch.zeros_like(ours)
     sgd = torch.optim.SGD([theirs], 0.2, momentum=0.9, weight_decay=2e-4, nesterov=True)
     for gradient in torch.randn(4, *ours.shape):
-        muscle.descend(ours, gradient, momentum, recipe, lr_scale=1)
+        muscle.descend([ours], [gradient], [momentum], recipe, lr_scale=1)
         theirs.grad = gradient
         sgd.step()
     torch.testing.assert_close(ours, theirs.detach())
