@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
 from torch.optim.sgd import sgd
 
+from hcnb.experiments.cuda_graph import Graphed
 from hcnb.experiments.settings import Recipe
 from hcnb.models.noise import Stream, generator
 from hcnb.models.replica import device_of
@@ -142,7 +143,7 @@ def consistency_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return (logits.softmax(dim=1) - targets).square().sum(dim=1).mean()
 
 
-def total_loss(terms: Tensor, recipe: Recipe, share_done: float) -> Tensor:
+def total_loss(terms: Tensor, recipe: Recipe, share_done: Tensor) -> Tensor:
     """Weigh the four terms above, in that order. Information is to be gained, so it is negated."""
     labels, pseudo_labels, information, consistency = terms
     unlabelled = (
@@ -150,7 +151,8 @@ def total_loss(terms: Tensor, recipe: Recipe, share_done: float) -> Tensor:
         - recipe.information_weight * information
         + recipe.consistency_weight * consistency
     )
-    return labels + min(1.0, share_done / recipe.ramp) * unlabelled
+    ramp = (share_done / recipe.ramp).clamp(max=1).to(terms.dtype)
+    return labels + ramp * unlabelled
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -231,14 +233,21 @@ def train(
         for name, tensor in state.items():
             tensor.copy_(torch.from_numpy(saved[name]))
 
+    @Graphed
+    def terms_and_gradients(share_done: Tensor, *views: Tensor) -> list[Tensor]:
+        terms = _terms(student, teacher, recipe, *views)
+        loss = total_loss(terms, recipe, share_done)
+        return [terms.detach(), *torch.autograd.grad(loss, weights)]
+
     with isolated(), _one_thread():
         for step in progress("Training", range(done, steps), initial=done, total=steps):
-            terms = _terms(student, teacher, labelled, unlabelled, recipe, seed, step)
-            loss = total_loss(terms, recipe, step / steps)
+            views = _views(labelled, unlabelled, recipe, seed, step)
+            share_done = _send(np.array(step / steps), device)
+            terms, *gradients = terms_and_gradients(share_done, *views)
             lr_scale = min((step + 1) / steps / _WARM_UP, (1 - step / steps) / (1 - _WARM_UP), 1)
-            descend(weights, torch.autograd.grad(loss, weights), momenta, recipe, lr_scale)
+            descend(weights, gradients, momenta, recipe, lr_scale)
             _update_teacher(teacher, student, min(recipe.teacher_decay, 1 - 1 / (step + 1)))
-            history[step] = terms.detach()
+            history[step] = terms
             if snapshot.is_due() or step + 1 == steps:
                 _check_finite(history)  # not at each step, which would stall a GPU
                 arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
@@ -263,16 +272,10 @@ def _logits(network: nn.Module, images: Tensor, recipe: Recipe) -> Tensor:
     return network(images)
 
 
-def _terms(
-    student: nn.Module,
-    teacher: nn.Module,
-    labelled: tuple[Tensor, Tensor],
-    unlabelled: Tensor,
-    recipe: Recipe,
-    seed: int,
-    step: int,
-) -> Tensor:
-    """The TERMS on one step's batch, which depends on the seed and the step alone."""
+def _views(
+    labelled: tuple[Tensor, Tensor], unlabelled: Tensor, recipe: Recipe, seed: int, step: int
+) -> tuple[Tensor, ...]:
+    """One step's tensors for `_terms`. They and its dropout depend on the seed and step alone."""
     device = unlabelled.device
     rng = generator(seed, Stream.VIEWS, step)
     _seed_dropout(device, int(rng.integers(2**63)))
@@ -281,8 +284,7 @@ def _terms(
     views = weak_view(labelled[0][chosen], recipe.shift, recipe.flip, rng)
     labels = labelled[1][chosen]
     if recipe.is_supervised:
-        alone = label_loss(_logits(student, views, recipe), labels, recipe.smoothing)
-        return nn.functional.pad(alone[None], (0, len(TERMS) - 1))
+        return views, labels
 
     rows = _batch(len(unlabelled), recipe.unlabelled_batch, seed, Stream.UNLABELLED_BATCHES, step)
     images = unlabelled[_send(rows, device)]
@@ -290,6 +292,23 @@ def _terms(
     second = weak_view(images, recipe.shift, recipe.flip, rng)
     if recipe.cutout:
         first = distorted(first, recipe.cutout, rng)
+    return views, labels, first, second
+
+
+def _terms(
+    student: nn.Module,
+    teacher: nn.Module,
+    recipe: Recipe,
+    views: Tensor,
+    labels: Tensor,
+    *unlabelled_views: Tensor,
+) -> Tensor:
+    """The TERMS on one batch. Of the two unlabelled views, the teacher sees the second."""
+    if recipe.is_supervised:
+        alone = label_loss(_logits(student, views, recipe), labels, recipe.smoothing)
+        return nn.functional.pad(alone[None], (0, len(TERMS) - 1))
+
+    first, second = unlabelled_views
     with torch.no_grad():
         targets = _logits(teacher, second, recipe).softmax(dim=1)
     both = _logits(student, torch.cat([views, first]), recipe)
