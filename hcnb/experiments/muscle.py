@@ -7,7 +7,7 @@ student, on another view of the same images.
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,9 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
-from torch.optim.sgd import sgd
 
-from hcnb.experiments.cuda_graph import Graphed
 from hcnb.experiments.settings import Recipe
 from hcnb.models.noise import Stream, generator
 from hcnb.models.replica import device_of
@@ -143,7 +141,7 @@ def consistency_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return (logits.softmax(dim=1) - targets).square().sum(dim=1).mean()
 
 
-def total_loss(terms: Tensor, recipe: Recipe, share_done: Tensor) -> Tensor:
+def total_loss(terms: Tensor, recipe: Recipe, share_done: float) -> Tensor:
     """Weigh the four terms above, in that order. Information is to be gained, so it is negated."""
     labels, pseudo_labels, information, consistency = terms
     unlabelled = (
@@ -151,8 +149,7 @@ def total_loss(terms: Tensor, recipe: Recipe, share_done: Tensor) -> Tensor:
         - recipe.information_weight * information
         + recipe.consistency_weight * consistency
     )
-    ramp = (share_done / recipe.ramp).clamp(max=1).to(terms.dtype)
-    return labels + ramp * unlabelled
+    return labels + min(1.0, share_done / recipe.ramp) * unlabelled
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -169,42 +166,21 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 @torch.no_grad()
 def descend(
-    weights: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    momenta: Sequence[Tensor],
-    recipe: Recipe,
-    lr_scale: float,
+    weight: Tensor, gradient: Tensor, momentum: Tensor, recipe: Recipe, lr_scale: float
 ) -> None:
-    """One step, in place: Nesterov SGD, with Muon for convolutions if the recipe has it."""
-    by_sgd = []
-    for place, weight in enumerate(weights):
-        if recipe.muon_rate > 0 and weight.ndim == 4:
-            _muon(weight, gradients[place], momenta[place], lr_scale * recipe.muon_rate)
-        else:
-            by_sgd.append(place)
-    # On a GPU, torch moves all these weights at once, provided that they are contiguous.
-    sgd(
-        [weights[place] for place in by_sgd],
-        [gradients[place].contiguous() for place in by_sgd],
-        [momenta[place] for place in by_sgd],
-        lr=lr_scale * recipe.learning_rate,
-        weight_decay=recipe.weight_decay,
-        momentum=_MOMENTUM,
-        nesterov=True,
-        dampening=0,
-        maximize=False,
-    )
-
-
-def _muon(weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float) -> None:
-    """One step of Muon (Jordan et al., 2024), in place.
+    """One step, in place: Nesterov SGD, with Muon (Jordan et al., 2024) for convolutions.
 
     torch's own Muon takes only matrices, and computes in bfloat16, which most CPUs emulate slowly.
     """
+    uses_muon = recipe.muon_rate > 0 and weight.ndim == 4
+    if not uses_muon:
+        gradient = gradient.add(weight, alpha=recipe.weight_decay)
     step = gradient.add(momentum.mul_(_MOMENTUM).add_(gradient), alpha=_MOMENTUM)
-    # Batch norm makes the weights' scale arbitrary, so fixing it replaces weight decay.
-    weight.mul_(math.sqrt(len(weight)) / weight.norm())
-    weight.sub_(orthogonalised(step.flatten(1)).reshape(weight.shape), alpha=rate)
+    if uses_muon:
+        # Batch norm makes the weights' scale arbitrary, so fixing it replaces weight decay.
+        weight.mul_(math.sqrt(len(weight)) / weight.norm())
+        step = orthogonalised(step.flatten(1)).reshape(weight.shape)
+    weight.sub_(step, alpha=lr_scale * (recipe.muon_rate if uses_muon else recipe.learning_rate))
 
 
 def train(
@@ -233,21 +209,15 @@ def train(
         for name, tensor in state.items():
             tensor.copy_(torch.from_numpy(saved[name]))
 
-    @Graphed
-    def terms_and_gradients(share_done: Tensor, *views: Tensor) -> list[Tensor]:
-        terms = _terms(student, teacher, recipe, *views)
-        loss = total_loss(terms, recipe, share_done)
-        return [terms.detach(), *torch.autograd.grad(loss, weights)]
-
     with isolated(), _one_thread():
         for step in progress("Training", range(done, steps), initial=done, total=steps):
-            views = _views(labelled, unlabelled, recipe, seed, step)
-            share_done = _send(np.array(step / steps), device)
-            terms, *gradients = terms_and_gradients(share_done, *views)
+            terms = _terms(student, teacher, labelled, unlabelled, recipe, seed, step)
+            loss = total_loss(terms, recipe, step / steps)
             lr_scale = min((step + 1) / steps / _WARM_UP, (1 - step / steps) / (1 - _WARM_UP), 1)
-            descend(weights, gradients, momenta, recipe, lr_scale)
+            for parts in zip(weights, torch.autograd.grad(loss, weights), momenta, strict=True):
+                descend(*parts, recipe, lr_scale)
             _update_teacher(teacher, student, min(recipe.teacher_decay, 1 - 1 / (step + 1)))
-            history[step] = terms
+            history[step] = terms.detach()
             if snapshot.is_due() or step + 1 == steps:
                 _check_finite(history)  # not at each step, which would stall a GPU
                 arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
@@ -272,10 +242,16 @@ def _logits(network: nn.Module, images: Tensor, recipe: Recipe) -> Tensor:
     return network(images)
 
 
-def _views(
-    labelled: tuple[Tensor, Tensor], unlabelled: Tensor, recipe: Recipe, seed: int, step: int
-) -> tuple[Tensor, ...]:
-    """One step's tensors for `_terms`. They and its dropout depend on the seed and step alone."""
+def _terms(
+    student: nn.Module,
+    teacher: nn.Module,
+    labelled: tuple[Tensor, Tensor],
+    unlabelled: Tensor,
+    recipe: Recipe,
+    seed: int,
+    step: int,
+) -> Tensor:
+    """The TERMS on one step's batch, which depends on the seed and the step alone."""
     device = unlabelled.device
     rng = generator(seed, Stream.VIEWS, step)
     _seed_dropout(device, int(rng.integers(2**63)))
@@ -284,7 +260,8 @@ def _views(
     views = weak_view(labelled[0][chosen], recipe.shift, recipe.flip, rng)
     labels = labelled[1][chosen]
     if recipe.is_supervised:
-        return views, labels
+        alone = label_loss(_logits(student, views, recipe), labels, recipe.smoothing)
+        return nn.functional.pad(alone[None], (0, len(TERMS) - 1))
 
     rows = _batch(len(unlabelled), recipe.unlabelled_batch, seed, Stream.UNLABELLED_BATCHES, step)
     images = unlabelled[_send(rows, device)]
@@ -292,23 +269,6 @@ def _views(
     second = weak_view(images, recipe.shift, recipe.flip, rng)
     if recipe.cutout:
         first = distorted(first, recipe.cutout, rng)
-    return views, labels, first, second
-
-
-def _terms(
-    student: nn.Module,
-    teacher: nn.Module,
-    recipe: Recipe,
-    views: Tensor,
-    labels: Tensor,
-    *unlabelled_views: Tensor,
-) -> Tensor:
-    """The TERMS on one batch. Of the two unlabelled views, the teacher sees the second."""
-    if recipe.is_supervised:
-        alone = label_loss(_logits(student, views, recipe), labels, recipe.smoothing)
-        return nn.functional.pad(alone[None], (0, len(TERMS) - 1))
-
-    first, second = unlabelled_views
     with torch.no_grad():
         targets = _logits(teacher, second, recipe).softmax(dim=1)
     both = _logits(student, torch.cat([views, first]), recipe)
@@ -336,10 +296,10 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
 
 
 def _update_teacher(teacher: nn.Module, student: nn.Module, decay: float) -> None:
-    def averaged(network: nn.Module) -> list[Tensor]:
-        return [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
-
-    torch._foreach_lerp_(averaged(teacher), averaged(student), 1 - decay)
+    pairs = zip(teacher.state_dict().values(), student.state_dict().values(), strict=True)
+    for average, current in pairs:
+        if average.is_floating_point():
+            average.lerp_(current, 1 - decay)
 
 
 @contextmanager

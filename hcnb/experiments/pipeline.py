@@ -12,7 +12,7 @@ import hcnb.hessian
 import hcnb.models
 import hcnb.posterior
 import hcnb.sampling
-from hcnb.experiments import cuda_graph, mlp, muscle
+from hcnb.experiments import mlp, muscle
 from hcnb.experiments.cache import stage
 from hcnb.experiments.datasets import Images
 from hcnb.experiments.own import OwnExperiment
@@ -133,8 +133,7 @@ def train_muscle(
     device = pick_device(params.device)
     classes = len(data.class_names)
     inputs = runtime.digest((*train, unlabelled)), classes, recipe, seed, device.type
-    code = train_muscle, Recipe, muscle, cuda_graph, noise, runtime
-    snapshot = stage(params, "network", code, *inputs)
+    snapshot = stage(params, "network", (train_muscle, Recipe, muscle, noise, runtime), *inputs)
     model = muscle.initial_convnet(recipe.network, unlabelled.shape[-1], classes, seed).to(device)
     history = muscle.train(model, train, unlabelled, recipe, seed, snapshot)
     return Trained(model, train, labelled, pd.DataFrame(history, columns=muscle.TERMS))

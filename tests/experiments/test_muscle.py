@@ -56,9 +56,8 @@ def test_the_consistency_term_by_hand():
 @pytest.mark.parametrize("share_done, expected", [(0, 1), (0.25, 1 + 110), (0.9, 1 + 220)])
 def test_the_weights_ramp_up_from_zero(share_done, expected):
     weights = {"pseudo_weight": 2, "information_weight": 3, "consistency_weight": 0.5}
-    recipe = replace(PROFILES["cpu"], ramp=0.5, **weights)
-    terms = torch.tensor([1.0, 10, 100, 1000])
-    assert muscle.total_loss(terms, recipe, torch.tensor(share_done)) == expected
+    recipe, terms = replace(PROFILES["cpu"], ramp=0.5, **weights), torch.tensor([1, 10, 100, 1000])
+    assert muscle.total_loss(terms, recipe, share_done) == expected
 
 
 @given(st.integers(0, 3), st.booleans(), st.integers(0, 99))

@@ -32,7 +32,7 @@ def same_weights(first, second):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 @pytest.mark.parametrize("profile", PROFILES)
 def test_interrupted_training_resumes_to_the_same_weights(profile, device, monkeypatch, tmp_path):
-    recipe, real, steps = replace(PROFILES[profile], **TINY), muscle._views, []
+    recipe, real, steps = replace(PROFILES[profile], **TINY), muscle._terms, []
     expected, expected_history = trained(recipe, device=device)
 
     def count_and_interrupt(*arguments):
@@ -42,7 +42,7 @@ def test_interrupted_training_resumes_to_the_same_weights(profile, device, monke
         return real(*arguments)
 
     monkeypatch.setattr(files, "SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr(muscle, "_views", count_and_interrupt)
+    monkeypatch.setattr(muscle, "_terms", count_and_interrupt)
     snapshot = files.Snapshot(tmp_path / "network.npz")
     with pytest.raises(KeyboardInterrupt):
         trained(recipe, snapshot, device=device)
@@ -93,7 +93,7 @@ def test_without_muon_the_step_is_nesterov_sgd():
     theirs, momentum = nn.Parameter(copy.deepcopy(ours)), torch.zeros_like(ours)
     sgd = torch.optim.SGD([theirs], 0.2, momentum=0.9, weight_decay=2e-4, nesterov=True)
     for gradient in torch.randn(4, *ours.shape):
-        muscle.descend([ours], [gradient], [momentum], recipe, lr_scale=1)
+        muscle.descend(ours, gradient, momentum, recipe, lr_scale=1)
         theirs.grad = gradient
         sgd.step()
     torch.testing.assert_close(ours, theirs.detach())
@@ -113,18 +113,6 @@ def test_the_large_network_has_the_usual_channels():
     widths = [layer.out_channels for layer in model if isinstance(layer, nn.Conv2d)]
     assert widths == [128] * 3 + [256] * 3 + [512, 256, 128]
     assert model(torch.zeros(2, 32, 32, 3)).shape == (2, 100)
-
-
-@needs_a_gpu
-@pytest.mark.parametrize("is_control", [False, True])
-@pytest.mark.parametrize("profile", PROFILES)
-def test_a_cuda_graph_gives_the_weights_of_plain_calls(profile, is_control, monkeypatch):
-    recipe = replace(PROFILES[profile], **TINY)
-    recipe = recipe.supervised() if is_control else recipe
-    found, history = trained(recipe, device="cuda")
-    monkeypatch.setattr(muscle, "Graphed", lambda function: function)
-    expected, expected_history = trained(recipe, device="cuda")
-    assert same_weights(found, expected) and np.array_equal(history, expected_history)
 
 
 @needs_a_gpu
