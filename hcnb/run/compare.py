@@ -104,10 +104,14 @@ def _measured_differences(new: Measurements, old: Measurements) -> list[str]:
         if all(map(is_any_real_numeric_dtype, pairs.dtypes)):
             gaps = (pairs["self"] - pairs["other"]).abs()
             largest = gaps.fillna(math.inf).idxmax()  # a missing value counts as the largest gap
-            now, before = pairs.loc[largest]
-            line += f". Where it differs most, it is {now:.8g}, and was {before:.8g}"
+            now, before = map(_number_as_text, pairs.loc[largest])
+            line += f". Where it differs most, it is {now}, and was {before}"
         lines.append(f"{line}.")
     return lines
+
+
+def _number_as_text(number: float) -> str:
+    return "missing" if pd.isna(number) else f"{number:.8g}"
 
 
 def _changed_verdicts(retrained: list[Path]) -> int:

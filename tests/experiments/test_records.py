@@ -147,6 +147,22 @@ def test_a_version_1_study_of_budgets_opens_whole():
     assert rows[4]["labels"] == 7114
 
 
+def test_a_version_1_study_of_baselines_opens_whole():
+    file = VERSION_1.with_name("study-v1-baseline.json")
+    (row,) = table_rows([Found(hcnb.load(file), "recorded")], delta=0.05)
+    stored = json.loads(file.read_text())["measurements"]
+    assert row == {"labels": 30000, "seed": 0, **stored, "source": "recorded"}
+
+
+def test_a_version_1_study_of_active_learning_opens_whole():
+    found = hcnb.load(VERSION_1.with_name("study-v1-active-2.json"))
+    rows = table_rows([Found(found, "recorded")], delta=0.05)
+    strategies = ["coreset"] * 7 + ["random"] * 7 + ["smallest margin"] * 7
+    assert [row["strategy"] for row in rows] == strategies
+    assert [row["labels"] for row in rows] == [*range(100, 1001, 150)] * 3
+    assert (rows[0]["picked"], rows[0]["error"], rows[0]["bound"]) == (150, 0.2239, 0.2614)
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     (tmp_path / "kept").write_text("old")
     with pytest.raises(OSError, match="disk full"), atomic_write(tmp_path / "kept") as file:

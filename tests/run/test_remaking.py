@@ -158,12 +158,12 @@ ROWS = [
         (
             [ROWS[0] | {"picked": 7}, ROWS[1] | {"picked": 4}],
             "The column picked differs in 2 of 2 rows. "
-            "Where it differs most, it is 7, and was nan.",
+            "Where it differs most, it is 7, and was missing.",
         ),
         (
             [ROWS[0], {name: value for name, value in ROWS[1].items() if name != "picked"}],
             "The column picked differs in 1 of 2 rows. "
-            "Where it differs most, it is nan, and was 3.",
+            "Where it differs most, it is missing, and was 3.",
         ),
         ([ROWS[0] | {"rule": "c"}, ROWS[1]], "The column rule differs in 1 of 2 rows."),
         ([ROWS[0], ROWS[1] | {"strata": []}], "The column strata differs in 1 of 2 rows."),
