@@ -10,7 +10,7 @@ The public names are those in `__init__.pyi`. Any other name may change in any r
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is loaded on first use, since torch, pandas and Matplotlib take seconds to load.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
