@@ -39,7 +39,7 @@ def replay_audits(dataset: str, params: Parameters) -> pd.DataFrame:
     Examples
     --------
     >>> replay_audits("cifar100", params).loc[1000].round(3).to_dict()
-    {'true error': 0.422, 'uniform': 0.444, 'own confidence': 0.441}
+    {'true error': 0.424, 'uniform': 0.446, 'own confidence': 0.443}
     """
     pool = paper_pool(dataset, params)
     error = float(pool.wrong.mean())

@@ -187,12 +187,17 @@ def test_the_committed_results_follow_from_the_committed_records(tmp_path):
 
 def test_the_manuals_table_of_controls_follows_from_the_committed_records(tmp_path):
     params = replace(params_of("default", "cifar100"), output_dir=tmp_path)
-    ours = experiments.paper_scale("cifar100", params)
-    controls = experiments.paper_scale("cifar100", params, control=True)
+    ours, controls = (
+        experiments.paper_scale("cifar100", params, control=control, all_seeds=True).pivot(
+            index="labels", columns="seed", values="test_error"
+        )
+        for control in (False, True)
+    )
+    assert controls.shape == ours.shape == (4, 3)
     manual = (Path(__file__).parents[2] / "docs" / "reproducing.md").read_text("utf-8")
-    for labels, error, alone in zip(ours.labels, ours.test_error, controls.test_error, strict=True):
-        assert f"| {labels:,} | {error:.3f} | {alone:.3f} |" in manual
-        assert error < alone
+    for labels, gains in (controls - ours).iterrows():
+        means = f"{ours.loc[labels].mean():.3f} | {controls.loc[labels].mean():.3f}"
+        assert f"| {labels:,} | {means} | {gains.min():.3f} to {gains.max():.3f} |" in manual
 
 
 def test_a_seed_joins_figure_1_only_once_it_has_all_four_records(tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ def test_the_parts_make_every_committed_record_exactly_once():
         name for each in parts for name in records_of(each).difference(*map(records_of, each.needs))
     ]
     committed = {file.name for file in files.RECORDS.glob("[mc]*")}
-    assert len(made) == len(set(made)) and committed <= set(made)
+    assert len(made) == len(set(made)) and committed == set(made)
     assert {part.params.output_dir for part in parts} == {files.default_output_dir() / "remake"}
 
 
