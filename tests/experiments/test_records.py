@@ -198,6 +198,7 @@ def test_the_manuals_table_of_controls_follows_from_the_committed_records(tmp_pa
     for labels, gains in (controls - ours).iterrows():
         means = f"{ours.loc[labels].mean():.3f} | {controls.loc[labels].mean():.3f}"
         assert f"| {labels:,} | {means} | {gains.min():.3f} to {gains.max():.3f} |" in manual
+        assert gains.min() > 0
 
 
 def test_a_seed_joins_figure_1_only_once_it_has_all_four_records(tmp_path, monkeypatch):
